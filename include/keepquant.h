@@ -1,0 +1,229 @@
+/* keepquant: GGUF language models with the weights kept quantized on the device.
+ *
+ * A function that can fail returns a kq_status, and kq_last_error() then has the message. The library never prints,
+ * exits or aborts on input. A device, and everything made on it, serves one thread at a time; a tokenizer may be shared.
+ * Every close and free function accepts NULL. Zeroed options mean the defaults. */
+#ifndef KEEPQUANT_H
+#define KEEPQUANT_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define KQ_API __attribute__((visibility("default")))
+
+/* ---- Errors ---- */
+
+typedef enum {
+    KQ_OK,
+    KQ_ERROR_ARGUMENT,    /* the caller passed something invalid */
+    KQ_ERROR_IO,          /* a file could not be read or written */
+    KQ_ERROR_FORMAT,      /* a file is damaged, or is not what it should be */
+    KQ_ERROR_UNSUPPORTED, /* valid, but nothing here runs it */
+    KQ_ERROR_MEMORY,      /* it does not fit, on the host or the device */
+    KQ_ERROR_DEVICE,      /* the device is absent or failed */
+    KQ_ERROR_CONTEXT,     /* the tokens do not fit in the sequence */
+    KQ_ERROR_NUMERIC,     /* a result is not finite */
+} kq_status;
+
+/* The message of this thread's last failure. It stays valid until the next one. */
+KQ_API const char *kq_last_error(void);
+KQ_API const char *kq_version(void);
+
+/* Reports long work. `done` and `total` are in the work's own unit. */
+typedef void kq_progress(void *user, uint64_t done, uint64_t total);
+
+/* ---- Tensor types, numbered as in GGUF ---- */
+
+typedef struct {
+    uint32_t id;
+    const char *name; /* "Q4_K" */
+    int block_weights, block_bytes;
+} kq_type;
+
+/* The weight types of this build, by index from 0; NULL past the last. */
+KQ_API const kq_type *kq_type_at(size_t index);
+
+/* ---- Devices ---- */
+
+typedef struct kq_device kq_device;
+
+typedef struct {
+    char name[32];         /* as kq_device_open takes it: "cpu:avx2", "cuda:0" */
+    char description[256]; /* the hardware, or why it is not available */
+    bool available;
+    uint64_t total_bytes, free_bytes;
+    int threads; /* 0 for an accelerator */
+} kq_device_info;
+
+/* Lists this build's devices, absent ones too, the best first. Returns how many there are, and fills up to `room`. */
+KQ_API size_t kq_device_list(kq_device_info *devices, size_t room);
+
+/* `name` is "auto" (or NULL), "cpu", "cpu:TIER", "cuda[:N]", or "ref" for the slow reference. A named device that is
+ * absent is an error. `threads` is for the CPU: 0 takes what affinity and cgroup limits allow. */
+KQ_API kq_status kq_device_open(const char *name, int threads, kq_device **device);
+KQ_API void kq_device_close(kq_device *device);
+KQ_API kq_device_info kq_device_describe(const kq_device *device);
+
+/* One row of a device's kernel table. */
+typedef struct {
+    const char *op;      /* "matmul" */
+    const kq_type *type; /* NULL for an op without quantized weights */
+    const char *name;
+} kq_kernel_info;
+
+/* Fills `kernel` with row `index`; false past the last. */
+KQ_API bool kq_device_kernel(const kq_device *device, size_t index, kq_kernel_info *kernel);
+
+/* Measures the device's ceilings: bytes read a second, and 8-bit multiplies plus adds a second. */
+KQ_API kq_status kq_device_measure(kq_device *device, double *bytes_per_second, double *ops_per_second);
+
+/* Checks every kernel of the device against the reference. `report` hears of each check, with NULL for `failure` if
+ * it passed. Only checks whose name contains `filter` run, or all if it is NULL. */
+typedef void kq_selftest_report(void *user, const char *check, const char *failure);
+KQ_API kq_status kq_selftest(kq_device *device, const char *filter, kq_selftest_report *report, void *user);
+
+/* ---- Matrices: the kernels alone ---- */
+
+typedef struct kq_matrix kq_matrix;
+
+typedef struct {
+    uint32_t type;
+    int64_t columns, rows;
+    int experts;    /* matrices in the stack; 0 for a plain matrix */
+    int max_tokens; /* the most that one product will take; 0 for 512 */
+    int max_slots;  /* the most experts that a token will use; 0 for 8 */
+} kq_matrix_shape;
+
+/* Copies `size` bytes of GGUF blocks from the host to the device, still quantized. Products allocate nothing. */
+KQ_API kq_status kq_matrix_create(kq_device *device, const kq_matrix_shape *shape, const void *blocks, size_t size,
+                                  kq_matrix **matrix);
+KQ_API void kq_matrix_free(kq_matrix *matrix);
+
+typedef enum { KQ_F32, KQ_F16, KQ_BF16 } kq_element;
+
+typedef struct {
+    int tokens;
+    const void *input; /* rows of `columns` elements */
+    kq_element input_element;
+    size_t input_stride; /* elements from one row to the next; 0 for dense rows */
+    float *output;       /* one row of `rows` floats for each token, or for each token and slot */
+    size_t output_stride;
+
+    /* For a stack of experts: */
+    const int32_t *expert_ids; /* [tokens][slots] */
+    int slots;
+    bool input_per_slot; /* one input row for each token and slot, in place of one for each token */
+
+    /* With `on_device` the pointers are the device's, and the work is only queued on `stream` (a CUstream), so it can
+     * be captured in a graph. A bad expert id then gives a row of NaN, and an error from kq_matrix_check. */
+    bool on_device;
+    void *stream;
+} kq_product_args;
+
+KQ_API kq_status kq_matrix_multiply(kq_matrix *matrix, const kq_product_args *args);
+
+/* Waits for `stream`, and reports any bad expert id that on-device products met since the last check. */
+KQ_API kq_status kq_matrix_check(kq_matrix *matrix, void *stream);
+
+/* The median time of one product, with the weights rotated through more memory than any cache holds. */
+KQ_API kq_status kq_matrix_time(kq_device *device, const kq_matrix_shape *shape, int tokens, double *seconds);
+
+/* ---- Model files ---- */
+
+/* A GGUF file, or all shards of a split one, with only its header read. It must outlive what is made from it. */
+typedef struct kq_file kq_file;
+
+KQ_API kq_status kq_file_open(const char *path, kq_file **file);
+KQ_API void kq_file_close(kq_file *file);
+
+/* Converts a folder in Hugging Face's layout (config.json, tokenizer.json, *.safetensors) to a GGUF file. `mix` is a
+ * name such as "Q4_K_M", or NULL for that one. The file appears under `path` only when it is complete. */
+KQ_API kq_status kq_convert(const char *folder, const char *path, const char *mix, kq_progress *progress, void *user);
+
+/* ---- Text ---- */
+
+typedef int32_t kq_token;
+typedef struct kq_tokenizer kq_tokenizer;
+
+KQ_API kq_status kq_tokenizer_create(const kq_file *file, kq_tokenizer **tokenizer);
+KQ_API void kq_tokenizer_free(kq_tokenizer *tokenizer);
+
+enum {
+    KQ_TOKENIZE_ADD_SPECIAL = 1,   /* add the BOS and EOS tokens that the model wants around a text */
+    KQ_TOKENIZE_PARSE_CONTROL = 2, /* let text such as <|im_end|> become a control token */
+};
+
+/* Tokenizes UTF-8 text. The caller frees *tokens with free(). */
+KQ_API kq_status kq_tokenize(const kq_tokenizer *tokenizer, const char *text, size_t size, unsigned flags,
+                             kq_token **tokens, size_t *count);
+
+/* A token's bytes, which may be part of a character. Empty for an id out of range. */
+KQ_API const char *kq_token_bytes(const kq_tokenizer *tokenizer, kq_token token, size_t *size);
+KQ_API bool kq_token_is_control(const kq_tokenizer *tokenizer, kq_token token);
+KQ_API bool kq_token_ends_text(const kq_tokenizer *tokenizer, kq_token token);
+/* The token that starts a text, or -1 if the model adds none. */
+KQ_API kq_token kq_token_start(const kq_tokenizer *tokenizer);
+
+/* Turns tokens into valid UTF-8 as they come: it holds back an unfinished character, and replaces bad bytes with
+ * U+FFFD. Control tokens give no text. What these calls return is NUL-terminated, and valid until the next one. */
+typedef struct kq_text_stream kq_text_stream;
+
+KQ_API kq_status kq_text_stream_create(const kq_tokenizer *tokenizer, kq_text_stream **stream);
+KQ_API const char *kq_text_stream_push(kq_text_stream *stream, kq_token token, size_t *size);
+KQ_API const char *kq_text_stream_finish(kq_text_stream *stream, size_t *size);
+KQ_API void kq_text_stream_free(kq_text_stream *stream);
+
+/* ---- Sampling ---- */
+
+typedef struct {
+    float temperature; /* 0 takes the most likely token */
+    int top_k;         /* 0 for no limit */
+    float top_p, min_p;
+    float repeat_penalty, presence_penalty, frequency_penalty;
+    int penalty_window; /* how many of the last tokens the penalties see */
+    uint64_t seed;
+} kq_sampling;
+
+typedef struct kq_sampler kq_sampler;
+
+/* The file's own defaults where it has them, and llama.cpp's otherwise. `file` may be NULL. */
+KQ_API kq_sampling kq_sampling_defaults(const kq_file *file);
+/* Whether the result is always the highest logit, which a model can pick without handing over its logits. */
+KQ_API bool kq_sampling_is_greedy(const kq_sampling *sampling);
+
+KQ_API kq_status kq_sampler_create(const kq_sampling *sampling, int vocabulary, kq_sampler **sampler);
+KQ_API void kq_sampler_free(kq_sampler *sampler);
+
+/* Picks the token that follows `history`. It depends on the seed, the history and the logits alone. */
+KQ_API kq_token kq_sample(kq_sampler *sampler, const float *logits, const kq_token *history, size_t length);
+
+/* ---- Models ---- */
+
+typedef struct kq_model kq_model;
+typedef struct kq_sequence kq_sequence;
+
+typedef struct {
+    int context;            /* tokens in each sequence; 0 picks a length that fits */
+    int batch;              /* the most tokens in one step; 0 for 512 */
+    int sequences;          /* 0 for 1 */
+    uint64_t memory_budget; /* bytes on the device; 0 for what is free there */
+    bool expand;            /* decode the weights to bf16 and keep activations in float */
+    kq_progress *progress;
+    void *progress_user;
+} kq_model_options;
+
+/* Refuses, before it reads a weight, a model that has no kernel for some tensor or does not fit. */
+KQ_API kq_status kq_model_load(const kq_file *file, kq_device *device, const kq_model_options *options,
+                               kq_model **model);
+KQ_API void kq_model_free(kq_model *model);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,31 @@
+/* Spellings that differ between host C and the GPU compilers, for headers that both read. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#if defined(__CUDACC__) || defined(__HIP__)
+#define KQ_INLINE static __attribute__((device)) inline __attribute__((always_inline))
+#define KQ_CONSTANT static __attribute__((device)) constexpr
+#else
+#define KQ_INLINE static inline __attribute__((always_inline))
+#define KQ_CONSTANT static const __attribute__((unused))
+#endif
+
+#if defined(__CUDACC__)
+#define KQ_UNROLL _Pragma("unroll")
+#define KQ_NO_UNROLL _Pragma("unroll 1")
+#elif defined(__clang__)
+#define KQ_UNROLL _Pragma("clang loop unroll(full)")
+#define KQ_NO_UNROLL _Pragma("clang loop unroll(disable)")
+#else
+#define KQ_UNROLL _Pragma("GCC unroll 64")
+#define KQ_NO_UNROLL _Pragma("GCC unroll 1")
+#endif
+
+#define KQ_COUNT(array) (sizeof(array) / sizeof *(array))
+#define KQ_MIN(a, b) ((a) < (b) ? (a) : (b))
+#define KQ_MAX(a, b) ((a) > (b) ? (a) : (b))
+#define KQ_DIVIDE_UP(n, step) (((n) + (step)-1) / (step))
+#define KQ_ROUND_UP(n, step) (KQ_DIVIDE_UP(n, step) * (step))

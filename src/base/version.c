@@ -1,0 +1,3 @@
+#include "keepquant.h"
+
+const char *kq_version(void) { return KEEPQUANT_VERSION; }

@@ -1,0 +1,64 @@
+/* A bounds-checked GGUF reader. It knows no model. kq_file_open maps every shard and checks that each tensor lies
+ * inside its file; all that these functions return points into the kq_file. */
+#pragma once
+
+#include "keepquant.h"
+
+typedef struct {
+    const char *data; /* not NUL-terminated */
+    size_t size;
+} kq_string;
+
+typedef enum {
+    KQ_GGUF_U8,
+    KQ_GGUF_I8,
+    KQ_GGUF_U16,
+    KQ_GGUF_I16,
+    KQ_GGUF_U32,
+    KQ_GGUF_I32,
+    KQ_GGUF_F32,
+    KQ_GGUF_BOOL,
+    KQ_GGUF_STRING,
+    KQ_GGUF_ARRAY,
+    KQ_GGUF_U64,
+    KQ_GGUF_I64,
+    KQ_GGUF_F64,
+} kq_gguf_type;
+
+/* A metadata value. A scalar reads as an array of one. */
+typedef struct {
+    const char *key;
+    kq_gguf_type type; /* of the elements */
+    bool is_array;
+    size_t count;
+    const void *elements; /* for the accessors below */
+} kq_gguf_value;
+
+enum { KQ_GGUF_MAX_DIMENSIONS = 4 };
+
+typedef struct {
+    const char *name;
+    uint32_t type;
+    int64_t shape[KQ_GGUF_MAX_DIMENSIONS]; /* contiguous dimension first; 1 where unused */
+    const uint8_t *data;                   /* mapped, and perhaps unaligned */
+    size_t size;                           /* 0 if the type is unknown: admission refuses those by name */
+} kq_gguf_tensor;
+
+const char *kq_gguf_path(const kq_file *file);
+
+/* NULL if absent. */
+const kq_gguf_value *kq_gguf_find(const kq_file *file, const char *key);
+const kq_gguf_tensor *kq_gguf_find_tensor(const kq_file *file, const char *name);
+
+/* By index from 0, over all shards; NULL past the last. */
+const kq_gguf_value *kq_gguf_value_at(const kq_file *file, size_t index);
+const kq_gguf_tensor *kq_gguf_tensor_at(const kq_file *file, size_t index);
+
+/* Element `index`. These fail, naming the key, if it is out of range or of another kind. An integer may be stored in
+ * any width or as a bool, and a real as any number. */
+kq_status kq_gguf_integer(const kq_gguf_value *value, size_t index, int64_t *integer);
+kq_status kq_gguf_real(const kq_gguf_value *value, size_t index, double *real);
+kq_status kq_gguf_string(const kq_gguf_value *value, size_t index, kq_string *string);
+
+/* Drops mapped pages from the process's resident set. They can still be read. */
+void kq_gguf_release(const void *data, size_t size);
