@@ -1,0 +1,72 @@
+/* The public device calls, over this build's back ends. */
+#include <string.h>
+
+#include "backend/backend.h"
+#include "base/error.h"
+#include "program/bind.h"
+
+/* The best first. */
+static const kq_backend *const backends[] = {
+#ifdef KQ_WITH_CUDA
+    &kq_cuda_backend,
+#endif
+    &kq_ref_backend,
+};
+
+enum { MAX_THREADS = 1024 };
+
+const kq_type *kq_type_at(size_t index) {
+    const kq_format *format = kq_format_at(index);
+    return format ? &format->type : NULL;
+}
+
+size_t kq_device_list(kq_device_info *devices, size_t room) {
+    size_t count = 0;
+    for (size_t i = 0; i < KQ_COUNT(backends); i++)
+        count += count < room ? backends[i]->list(devices + count, room - count) : backends[i]->list(NULL, 0);
+    return count;
+}
+
+static kq_status open_best(int threads, kq_device **device) {
+    for (size_t i = 0; backends[i] != &kq_ref_backend; i++) {
+        kq_device_info best;
+        if (backends[i]->list(&best, 1) && best.available) return backends[i]->open(NULL, threads, device);
+    }
+    return kq_fail(KQ_ERROR_DEVICE, "no device is available");
+}
+
+kq_status kq_device_open(const char *name, int threads, kq_device **device) {
+    *device = NULL;
+    if (threads < 0 || threads > MAX_THREADS)
+        return kq_fail(KQ_ERROR_ARGUMENT, "the thread count is %d, but must be from 0 to %d", threads, MAX_THREADS);
+    if (!name || !strcmp(name, "auto")) return open_best(threads, device);
+
+    const size_t length = strcspn(name, ":");
+    for (size_t i = 0; i < KQ_COUNT(backends); i++)
+        if (strlen(backends[i]->name) == length && !strncmp(backends[i]->name, name, length))
+            return backends[i]->open(name[length] ? name + length + 1 : NULL, threads, device);
+    return kq_fail(KQ_ERROR_DEVICE, "this build has no device '%s'; `keepquant devices` lists those it has", name);
+}
+
+void kq_device_close(kq_device *device) {
+    if (device) device->backend->close(device);
+}
+
+kq_device_info kq_device_describe(const kq_device *device) {
+    kq_device_info info = device->info;
+    info.free_bytes = device->backend->free_bytes(device);
+    return info;
+}
+
+bool kq_device_kernel(const kq_device *device, size_t index, kq_kernel_info *kernel) {
+    if (index >= device->kernel_count) return false;
+    const kq_kernel *row = &device->kernels[index];
+    *kernel = (kq_kernel_info){kq_op_name(row->op), row->format ? &row->format->type : NULL, row->name};
+    return true;
+}
+
+kq_status kq_device_measure(kq_device *device, double *bytes_per_second, double *ops_per_second) {
+    if (!device->backend->measure)
+        return kq_fail(KQ_ERROR_UNSUPPORTED, "device %s cannot measure its ceilings", device->info.name);
+    return device->backend->measure(device, bytes_per_second, ops_per_second);
+}

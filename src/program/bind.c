@@ -1,0 +1,19 @@
+#include "program/bind.h"
+
+const char *kq_op_name(kq_op_kind op) {
+    static const char *const names[KQ_OP_KINDS] = {
+        [KQ_OP_EMBED] = "embed", [KQ_OP_MATMUL] = "matmul",   [KQ_OP_ATTENTION] = "attention", [KQ_OP_DELTA] = "delta",
+        [KQ_OP_ROUTE] = "route", [KQ_OP_COMBINE] = "combine", [KQ_OP_PICK] = "pick",
+    };
+    return names[op];
+}
+
+const kq_kernel *kq_find_kernel(const kq_device *device, kq_op_kind op, const kq_format *format, int size) {
+    for (size_t i = 0; i < device->kernel_count; i++) {
+        const kq_kernel *row = &device->kernels[i];
+        if (row->op != op || row->format != format) continue;
+        if (row->size_step && size % row->size_step) continue;
+        if (!row->size_limit || size <= row->size_limit) return row;
+    }
+    return NULL;
+}

@@ -1,0 +1,55 @@
+#include "program/upload.h"
+
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/half.h"
+
+enum { PART_BYTES = 32 << 20, DECODED_AT_ONCE = 16 * KQ_WIDE_BLOCK };
+
+static void expand(const kq_format *format, const uint8_t *blocks, int64_t weights, uint16_t *halves) {
+    float floats[DECODED_AT_ONCE];
+    for (int64_t first = 0; first < weights; first += DECODED_AT_ONCE) {
+        const int64_t count = KQ_MIN(weights - first, DECODED_AT_ONCE);
+        kq_decode_row(format, blocks + kq_row_bytes(format, first), count, floats);
+        for (int64_t i = 0; i < count; i++) halves[first + i] = kq_to_bf16(floats[i]);
+    }
+}
+
+/* Sends parts no larger than `most`, through `expanded` unless that is NULL. */
+static kq_status send_parts(kq_device *device, const kq_weight *weight, const kq_weight_source *source,
+                            kq_weight_part most, uint16_t *expanded) {
+    const size_t row_bytes = kq_row_bytes(source->format, weight->columns);
+    const size_t expert_stride = source->expert_stride ? source->expert_stride : row_bytes * (size_t)weight->rows;
+    for (int64_t expert = 0; expert < weight->experts; expert += most.experts) {
+        for (int64_t row = 0; row < weight->rows; row += most.rows) {
+            const uint8_t *blocks = (const uint8_t *)source->blocks + expert * expert_stride + row * row_bytes;
+            const kq_weight_part part = {
+                .expert = (int)expert,
+                .experts = (int)KQ_MIN(most.experts, weight->experts - expert),
+                .first_row = (int)row,
+                .rows = (int)KQ_MIN(most.rows, weight->rows - row),
+                .blocks = expanded ? (const void *)expanded : blocks,
+            };
+            const int64_t rows = (int64_t)part.experts * part.rows;
+            if (expanded) expand(source->format, blocks, rows * weight->columns, expanded);
+            KQ_TRY(device->backend->upload(device, weight, &part));
+            if (source->sent) source->sent(source->user, blocks, rows * row_bytes);
+        }
+    }
+    return KQ_OK;
+}
+
+kq_status kq_upload_weight(kq_device *device, const kq_weight *weight, const kq_weight_source *source) {
+    const size_t row_bytes = kq_row_bytes(weight->format, weight->columns);
+    const size_t rows = KQ_MAX(PART_BYTES / row_bytes / KQ_UPLOAD_ROWS, 1) * KQ_UPLOAD_ROWS;
+    kq_weight_part most = {.rows = (int)KQ_MIN(rows, (size_t)weight->rows), .experts = 1};
+    if (!source->expert_stride) most.experts = (int)KQ_MIN(rows / (size_t)most.rows, (size_t)weight->experts);
+    if (weight->format == source->format) return send_parts(device, weight, source, most, NULL);
+
+    uint16_t *expanded = malloc(row_bytes * (size_t)most.rows * (size_t)most.experts);
+    if (!expanded) return kq_out_of_memory();
+    const kq_status status = send_parts(device, weight, source, most, expanded);
+    free(expanded);
+    return status;
+}
