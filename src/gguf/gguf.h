@@ -34,7 +34,18 @@ typedef struct {
     const void *elements; /* for the accessors below */
 } kq_gguf_value;
 
-enum { KQ_GGUF_MAX_DIMENSIONS = 4 };
+/* A file past one of these limits is refused. */
+enum {
+    KQ_GGUF_MAX_DIMENSIONS = 4,
+    KQ_GGUF_MAX_NAME = 1024, /* bytes in a key or in a tensor's name */
+    KQ_GGUF_MAX_VALUES = 1 << 16,
+    KQ_GGUF_MAX_TENSORS = 1 << 18, /* over all shards */
+    KQ_GGUF_MAX_HEADER = 256 << 20,
+    KQ_GGUF_MAX_SHARDS = 9999,
+};
+
+/* How a shard's name ends: its number, from 1, and the count. */
+#define KQ_GGUF_SHARD_SUFFIX "-%05d-of-%05d.gguf"
 
 typedef struct {
     const char *name;
@@ -50,7 +61,7 @@ const char *kq_gguf_path(const kq_file *file);
 const kq_gguf_value *kq_gguf_find(const kq_file *file, const char *key);
 const kq_gguf_tensor *kq_gguf_find_tensor(const kq_file *file, const char *name);
 
-/* By index from 0, over all shards; NULL past the last. */
+/* By index from 0, in file order; NULL past the last. Values are the first shard's, tensors those of all shards. */
 const kq_gguf_value *kq_gguf_value_at(const kq_file *file, size_t index);
 const kq_gguf_tensor *kq_gguf_tensor_at(const kq_file *file, size_t index);
 
@@ -60,5 +71,5 @@ kq_status kq_gguf_integer(const kq_gguf_value *value, size_t index, int64_t *int
 kq_status kq_gguf_real(const kq_gguf_value *value, size_t index, double *real);
 kq_status kq_gguf_string(const kq_gguf_value *value, size_t index, kq_string *string);
 
-/* Drops mapped pages from the process's resident set. They can still be read. */
+/* Drops mapped pages from the process's resident set. They can still be read. Only for a tensor's own bytes. */
 void kq_gguf_release(const void *data, size_t size);
