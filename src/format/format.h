@@ -1,7 +1,8 @@
 /* Tensor formats as the rest of the program sees them: their traits, and plain host functions over file blocks.
  *
  * A quantized block is 1 to 8 groups of 32 weights. Weight = (d * scale) * (code - offset) - dmin * min, where d and
- * dmin are floats and the rest are integers. Kernels that decode for themselves include format/codecs.h. */
+ * dmin are floats and the rest are integers. Kernels include format/codecs.h, which the build makes
+ * from format/list.h. */
 #pragma once
 
 #include "format/codebooks.h"

@@ -1,0 +1,67 @@
+/* What the codebook formats share. A group is four octets of eight weights, each made from codebook entries.
+ *
+ * A word of signs has the layout of a codebook entry, a nibble for each weight of an octet, and bit k of the nibble is
+ * for octet k. Where the file leaves out the eighth sign, which is the parity of the others, the top nibble is spare.
+ */
+#pragma once
+
+#include "format/codes.h"
+
+/* From a field of `bits` signs for each octet. */
+KQ_INLINE uint32_t kq_split_signs(uint32_t fields, int bits) {
+    uint32_t signs = 0;
+    KQ_UNROLL
+    for (int k = 0; k < 4; k++) {
+        const uint32_t field = fields >> bits * k & ((1u << bits) - 1);
+        signs |= (kq_spread_bits(field) | kq_spread_bits(field >> 4) << 4) << k;
+    }
+    return signs;
+}
+
+/* From 28 bits of signs under a 4-bit scale, which stays in the spare nibble. */
+KQ_INLINE uint32_t kq_split_signs_and_scale(uint32_t word) { return kq_split_signs(word, 7) | (word & 0xf0000000u); }
+
+KQ_INLINE kq_lane kq_complete_signs(kq_lane word) {
+    const kq_lane stored = word & 0x0fffffff;
+    kq_lane parity = stored ^ stored << 16;
+    parity ^= parity << 8;
+    parity ^= parity << 4;
+    return stored | (parity & 0xf0000000u);
+}
+
+/* Entry k of a group: byte k of `low`, under field k of `high`, which has fields of `bits` bits. */
+KQ_INLINE kq_lane kq_entry(const uint32_t *codebook, kq_lane low, kq_lane high, int bits, int k) {
+    const int at = bits * k;
+    const kq_lane top = (at < 8 ? high << (8 - at) : high >> (at - 8)) & (((1u << bits) - 1) << 8);
+    return kq_lane_gather(codebook, (low >> k % 4 * 8 & 255) | top);
+}
+
+/* These formats' scales are odd numbers, stored without their lowest bit. */
+KQ_INLINE kq_signed_lane kq_odd_scale(kq_lane x, int shift, int bits) { return 2 * kq_field(x, shift, bits) + 1; }
+
+/* IQ2: magnitudes 8, 25 and 43, as codes around 43. */
+KQ_INLINE void kq_iq2_codes(const uint32_t *codebook, kq_lane low, kq_lane high, int high_bits, kq_lane signs,
+                            kq_lane code[8]) {
+    const kq_levels levels = {{51 | 68 << 8 | 86 << 16, 35 | 18 << 8}};
+    KQ_UNROLL
+    for (size_t k = 0; k < 4; k++) {
+        const kq_lane negative = (k < 2 ? signs << (2 - k) : signs >> (k - 2)) & 0x44444444;
+        kq_lane_lookup(levels, 8, kq_entry(codebook, low, high, high_bits, (int)k) | negative, &code[2 * k],
+                       &code[2 * k + 1]);
+    }
+}
+
+/* IQ3: a byte of 1 for each negative weight of code word i. */
+KQ_INLINE kq_lane kq_iq3_negative(kq_lane signs, int i) { return signs >> (i % 2 * 4 + i / 2) & KQ_EACH_BYTE(1); }
+
+/* IQ1: eight times -1, 0 or 1, plus or minus one, as codes around 9. Bit k * sign_step of `signs` lowers octet k. */
+KQ_INLINE void kq_iq1_codes(const uint32_t *codebook, kq_lane low, kq_lane high, int high_bits, kq_lane signs,
+                            int sign_step, kq_lane code[8]) {
+    KQ_UNROLL
+    for (size_t k = 0; k < 4; k++) {
+        const kq_lane entry = kq_entry(codebook, low, high, high_bits, (int)k);
+        const kq_lane raised = ((signs >> k * sign_step & 1) - 1) & KQ_EACH_BYTE(2);
+        code[2 * k] = (entry << 3 & KQ_EACH_BYTE(24)) | raised;
+        code[2 * k + 1] = (entry >> 1 & KQ_EACH_BYTE(24)) | raised;
+    }
+}
