@@ -1,0 +1,238 @@
+/* The checks of a format's products and embedding rows. */
+#include <limits.h>
+#include <stdio.h>
+
+#include "base/random.h"
+#include "selftest/extremes.h"
+#include "selftest/trial.h"
+
+typedef enum {
+    NORM = 1 << 0,
+    GATE = 1 << 1,
+    BIAS = 1 << 2,
+    ADD = 1 << 3,
+    MIXED = 1 << 4, /* the gate, or the further products, are in other formats */
+    OUTPUTS_ONLY = 1 << 5,
+    STRIDES = 1 << 6, /* odd ones, from unaligned pointers, as a caller of kq_matrix_multiply may pass */
+    EXTREME = 1 << 7,
+    PER_SLOT = 1 << 8,
+    BAD_IDS = 1 << 9,
+    LAST_EXPERT = 1 << 10, /* the counts are of the tokens that go to the last expert */
+} feature;
+
+typedef struct {
+    const char *name;
+    int rows, columns;
+    const int *counts;
+    unsigned features;
+    int products; /* 0 for 1 */
+    kq_element element;
+    int experts, slots;
+    int pool;                  /* 0 for DEFAULT_POOL */
+    kq_device_class needs;     /* lesser devices leave the case out */
+    kq_device_class needs_all; /* lesser devices try it on a sample of the formats */
+} matmul_case;
+
+enum { DEFAULT_POOL = 11, OTHER_TOKENS = 5, LAST_EXPERT_TOKENS = 4 };
+
+static const int all_counts[] = {1, 2, 3, 8, 9, 16, 17, 32, 33, 64, 65, 130, 300, 0};
+static const int some_counts[] = {1, 3, 8, 17, 65, 0};
+/* Singly, in pairs and together, these reach every kind of extreme row. */
+static const int extreme_counts[] = {1, 2, 3, 4, 6, 8, 8, 16, 33, 65, 0};
+
+#define SAMPLED .needs_all = KQ_PROCESSOR
+#define LARGE .needs = KQ_ACCELERATOR
+
+static const matmul_case cases[] = {
+    {"", 37, 512, all_counts},
+    {"", 1, 256, KQ_LIST(1, 9, 65), SAMPLED},
+    {"", 256, 1024, KQ_LIST(1, 4, 64), .pool = 5, SAMPLED},
+    {"", 19, 17408, KQ_LIST(1, 3, 9, 33), .pool = 5, SAMPLED},
+    {"", 531, 256, KQ_LIST(1, 5, 70), .pool = 5, SAMPLED},
+    {"", 133, 17408, KQ_LIST(1, 2, 8, 16, 32, 65, 300), .pool = 3, LARGE},
+    {"", 17003, 256, KQ_LIST(1, 8, 32, 130), .pool = 3, LARGE},
+    {", gate, norm", 4501, 1280, KQ_LIST(1, 8, 32, 512), GATE | NORM, .pool = 3, LARGE,
+     .needs_all = KQ_ACCELERATOR + 1},
+    {", extreme", 75, 512, extreme_counts, EXTREME, .pool = KQ_EXTREME_ROWS},
+    {", extreme, norm, gate", 21, 256, extreme_counts, EXTREME | NORM | GATE, .pool = KQ_EXTREME_ROWS, SAMPLED},
+    {", norm", 37, 1280, some_counts, NORM, SAMPLED},
+    {", norm", 5, 17408, KQ_LIST(1, 8, 33), NORM, .pool = 3, .needs_all = KQ_ACCELERATOR},
+    {", bias, add", 70, 256, some_counts, BIAS | ADD, SAMPLED},
+    {", gate", 133, 256, some_counts, GATE, SAMPLED},
+    {", mixed gate, norm, add", 37, 512, some_counts, GATE | MIXED | NORM | ADD, SAMPLED},
+    {", 3 products, bias", 37, 256, some_counts, BIAS, .products = 3, SAMPLED},
+    {", 4 mixed products, norm", 37, 512, some_counts, MIXED | NORM, .products = 4, SAMPLED},
+    {", outputs only, norm", 37, 256, KQ_LIST(1, 2, 5, 13, 100), OUTPUTS_ONLY | NORM, SAMPLED},
+    {", strides", 37, 256, some_counts, STRIDES, SAMPLED},
+    {", f16 input, strides", 19, 512, KQ_LIST(1, 8, 65), STRIDES, .element = KQ_F16, SAMPLED},
+    {", bf16 input", 19, 512, KQ_LIST(1, 8, 65), .element = KQ_BF16, SAMPLED},
+
+    {", 3 of 7 experts", 37, 256, KQ_LIST(1, 2, 3, 9, 65, 130), .experts = 7, .slots = 3},
+    {", 3 of 7 experts, gate, norm", 37, 256, some_counts, GATE | NORM, .experts = 7, .slots = 3, SAMPLED},
+    {", 2 of 3 experts, mixed gate", 70, 256, some_counts, GATE | MIXED, .experts = 3, .slots = 2, SAMPLED},
+    {", 2 of 5 experts, per slot, strides", 37, 512, some_counts, PER_SLOT | STRIDES, .experts = 5, .slots = 2,
+     SAMPLED},
+    {", 2 of 4 experts", 19, 256, KQ_LIST(1, 2, 3, 9, 17, 33, 65, 129), LAST_EXPERT, .experts = 4, .slots = 2, SAMPLED},
+    {", 2 of 4 experts, per slot", 19, 256, KQ_LIST(1, 2, 3, 9, 17, 33, 65, 129), LAST_EXPERT | PER_SLOT, .experts = 4,
+     .slots = 2, .needs_all = KQ_ACCELERATOR},
+    {", 4 of 5 experts, bad ids", 19, 256, KQ_LIST(1, 1, 2, 9, 65), BAD_IDS, .experts = 5, .slots = 4, SAMPLED},
+    {", 8 of 300 experts", 5, 256, KQ_LIST(1, 3, 40), .experts = 300, .slots = 8, .pool = 41, SAMPLED},
+    {", 32 of 40 experts, bf16 input", 5, 256, KQ_LIST(1, 9), .element = KQ_BF16, .experts = 40, .slots = KQ_MAX_SLOTS,
+     .needs_all = KQ_ACCELERATOR},
+    {", 8 of 64 experts, gate", 192, 512, KQ_LIST(1, 8, 32, 512), GATE, .experts = 64, .slots = 8, .pool = 19, LARGE,
+     .needs_all = KQ_ACCELERATOR + 1},
+};
+
+/* Each format tries those that are whole blocks. */
+static const int tail_columns[] = {1, 7, 32, 33, 96, 100, 128, 288, 576, 640, 768, 1001, 0};
+
+/* The next product kernel in the table, after `kernel`, that takes these columns. With `other_family`, of another
+ * family if there is one. */
+static const kq_kernel *partner(const kq_device *device, const kq_kernel *kernel, int columns, bool other_family) {
+    for (size_t i = 1; i < device->kernel_count; i++) {
+        const kq_kernel *other = &device->kernels[(kernel - device->kernels + i) % device->kernel_count];
+        if (other->op != KQ_OP_MATMUL || !kq_kernel_takes(other, columns)) continue;
+        if (!other_family || other->format->family != kernel->format->family) return other;
+    }
+    return kernel;
+}
+
+/* The sample is the first format of each family, and one in eight of the others, which differs from case to case. */
+static bool in_sample(const kq_device *device, const kq_kernel *kernel, size_t case_index) {
+    size_t earlier = 0;
+    for (const kq_kernel *other = device->kernels; other < kernel; other++)
+        earlier += other->op == kernel->op && other->format->family == kernel->format->family;
+    return !earlier || (earlier + case_index) % 8 == 0;
+}
+
+static void route_pool(kq_rig *rig, const kq_port *port, const matmul_case *with) {
+    static const int32_t bad_ids[] = {-1, INT_MAX, INT_MIN, 1 << 16};
+    const int last = with->experts - 1;
+    for (int token = 0; token < rig->pool_tokens; token++) {
+        int32_t *ids = (int32_t *)kq_port_token(port, token);
+        const int choices = with->features & LAST_EXPERT ? last : with->experts;
+        for (int slot = 0; slot < with->slots; slot++) ids[slot] = (int32_t)(kq_random(&rig->random) % choices);
+        int32_t *chosen = &ids[token % with->slots];
+        if (with->features & LAST_EXPERT) {
+            if (token < LAST_EXPERT_TOKENS) *chosen = last;
+        } else if (with->features & BAD_IDS) {
+            if (token % 2) *chosen = token == 1 ? with->experts : bad_ids[token / 2 % KQ_COUNT(bad_ids)];
+        } else if (token % 4 == 1) {
+            ids[0] = ids[with->slots - 1] = last;
+        }
+    }
+}
+
+static void add_product(kq_trial *trial, const kq_kernel *kernel, const matmul_case *with, size_t case_index) {
+    static const char *const names[KQ_MAX_PRODUCTS] = {"output", "output 1", "output 2", "output 3"};
+    static const int further_rows[KQ_MAX_PRODUCTS] = {0, 130, 3, 16};
+    kq_rig *rig = &trial->rig;
+    const kq_device *device = trial->suite->device;
+    const int index = rig->op.matmul.product_count++, rows = index ? further_rows[index] : with->rows;
+    const int columns = with->columns, experts = KQ_MAX(with->experts, 1);
+    const bool mixed = with->features & MIXED, strides = with->features & STRIDES;
+    for (int i = 0; mixed && i < index; i++) kernel = partner(device, kernel, columns, i > 0);
+
+    kq_product *product = &rig->op.matmul.products[index];
+    product->weight = kq_rig_weight(rig, kernel->format, columns, rows, experts);
+    if (with->features & GATE) {
+        const bool other_family = (kernel - device->kernels + case_index) % 3 == 0;
+        const kq_kernel *gate = mixed ? partner(device, kernel, columns, other_family) : kernel;
+        product->gate = kq_rig_weight(rig, gate->format, columns, rows, experts);
+    }
+    if (with->features & BIAS && index != 1) product->bias = kq_rig_vector(rig, rows, 0, 1);
+    product->add = with->features & ADD;
+    const kq_port output = {names[index], rows,   with->slots,  .gap = strides ? 5 : 0,
+                            strides,      KQ_F32, product->add, .output = true};
+    product->output = &kq_rig_port(rig, output)->value;
+}
+
+/* Batches that send exactly so many tokens to the last expert, among others that do not go there. */
+static void check_last_expert(kq_trial *trial, const int *counts) {
+    const int others = trial->rig.pool_tokens - LAST_EXPERT_TOKENS;
+    for (int count = 0;; count = *counts++) {
+        int sources[KQ_TRIAL_TOKENS];
+        for (int i = 0; i < OTHER_TOKENS; i++) sources[i] = LAST_EXPERT_TOKENS + (count + i) % others;
+        for (int i = 0; i < count; i++) sources[OTHER_TOKENS + i] = (count + i) % LAST_EXPERT_TOKENS;
+        char label[48];
+        snprintf(label, sizeof label, "%d tokens, %d on the last expert", OTHER_TOKENS + count, count);
+        kq_check_batch(trial, label, OTHER_TOKENS + count, sources);
+        if (!*counts) return;
+    }
+}
+
+static void check_case(kq_suite *suite, const kq_kernel *kernel, const matmul_case *with, size_t case_index) {
+    if (suite->device_class < with->needs || !kq_kernel_takes(kernel, with->columns)) return;
+    if (suite->device_class < with->needs_all && !in_sample(suite->device, kernel, case_index)) return;
+    const unsigned features = with->features;
+    kq_trial trial;
+    kq_trial_begin(&trial, suite, kernel, with->pool ? with->pool : DEFAULT_POOL,
+                   kq_list_max(with->counts) + (features & LAST_EXPERT ? OTHER_TOKENS : 0), "%dx%d%s", with->rows,
+                   with->columns, with->name);
+    kq_rig *rig = &trial.rig;
+    kq_matmul_op *op = &rig->op.matmul;
+
+    const bool strides = features & STRIDES;
+    const kq_port *input = kq_rig_port(rig, (kq_port){"input", with->columns, features & PER_SLOT ? with->slots : 1,
+                                                      .gap = strides ? 3 : 0, strides, with->element, .input = true});
+    *op = (kq_matmul_op){.input = &input->value,
+                         .epsilon = 1e-6f,
+                         .outputs_only = features & OUTPUTS_ONLY,
+                         .slots = with->slots,
+                         .input_per_slot = features & PER_SLOT};
+    if (features & NORM) op->norm = kq_rig_vector(rig, with->columns, 1, 0.5f);
+    for (int i = 0; i < KQ_MAX(with->products, 1); i++) add_product(&trial, kernel, with, case_index);
+    if (with->experts) {
+        const kq_port *ids = kq_rig_port(rig, (kq_port){"ids", with->slots, .input = true, .integers = true});
+        op->expert_ids = &ids->value;
+        rig->watch_ids = features & (BAD_IDS | PER_SLOT);
+        if (rig->status == KQ_OK) route_pool(rig, ids, with);
+    }
+    if (features & EXTREME && rig->status == KQ_OK) {
+        uint8_t *blocks = kq_rig_blocks(rig, op->products[0].weight);
+        kq_extreme_blocks(kernel->format, blocks, with->columns, with->rows - 5, &rig->random);
+        for (int kind = 0; kind < KQ_EXTREME_ROWS; kind++)
+            kq_extreme_row(kind, kq_port_token(input, kind), with->columns, &rig->random);
+    }
+
+    if (features & LAST_EXPERT) check_last_expert(&trial, with->counts);
+    else kq_check_counts(&trial, with->counts);
+    kq_trial_end(&trial);
+}
+
+void kq_check_matmul(kq_suite *suite, const kq_kernel *kernel) {
+    for (size_t i = 0; i < KQ_COUNT(cases); i++) check_case(suite, kernel, &cases[i], i);
+    for (size_t i = 0; tail_columns[i]; i++) {
+        const int columns = tail_columns[i];
+        const matmul_case plain = {"", 19, columns, KQ_LIST(1, 3, 9, 65), .pool = 5, SAMPLED};
+        const matmul_case fused = {", gate, norm", 19, columns, KQ_LIST(2, 33), GATE | NORM, .pool = 3, SAMPLED};
+        const matmul_case grouped = {", 2 of 3 experts", 19,         columns,   KQ_LIST(1, 33),
+                                     .experts = 3,       .slots = 2, .pool = 3, SAMPLED};
+        check_case(suite, kernel, &plain, i);
+        check_case(suite, kernel, i % 2 ? &fused : &grouped, i);
+        if (columns == 576) check_case(suite, kernel, i % 2 ? &grouped : &fused, i);
+    }
+}
+
+static void check_table(kq_suite *suite, const kq_kernel *kernel, int rows, int columns) {
+    enum { MOST_ROWS = 131 };
+    if (!kq_kernel_takes(kernel, columns)) return;
+    kq_trial trial;
+    kq_trial_begin(&trial, suite, kernel, rows, rows, "%dx%d", rows, columns);
+    kq_rig *rig = &trial.rig;
+    int32_t ids[MOST_ROWS];
+    for (int i = 0; i < rows; i++) ids[i] = rows - 1 - i * 2 % rows;
+    rig->ids = ids;
+    rig->op.embed.table = kq_rig_weight(rig, kernel->format, columns, rows, 1);
+    rig->op.embed.output = &kq_rig_port(rig, (kq_port){"output", columns, .gap = 8, .output = true})->value;
+    if (rig->status == KQ_OK)
+        kq_extreme_blocks(kernel->format, kq_rig_blocks(rig, rig->op.embed.table), columns, rows / 2, &rig->random);
+    kq_check_counts(&trial, KQ_LIST(1, rows));
+    kq_trial_end(&trial);
+}
+
+void kq_check_embed(kq_suite *suite, const kq_kernel *kernel) {
+    check_table(suite, kernel, 131, 512);
+    check_table(suite, kernel, 3, 17408);
+    for (const int *columns = tail_columns; *columns; columns++) check_table(suite, kernel, 5, *columns);
+}

@@ -1,0 +1,259 @@
+/* Solving a trial on the reference, and comparing the device's steps with that. */
+#include "selftest/trial.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/half.h"
+#include "program/bind.h"
+
+int kq_list_sum(const int *list) {
+    int sum = 0;
+    for (; *list; list++) sum += *list;
+    return sum;
+}
+
+int kq_list_max(const int *list) {
+    int most = 0;
+    for (; *list; list++) most = KQ_MAX(most, *list);
+    return most;
+}
+
+bool kq_suite_wants(const kq_suite *suite, const char *check) {
+    return suite->status == KQ_OK && (!suite->filter || strstr(check, suite->filter));
+}
+
+void kq_suite_record(kq_suite *suite, const char *check, kq_status status, const char *failure) {
+    if (status != KQ_OK) failure = kq_last_error();
+    suite->checks++;
+    suite->failures += failure != NULL;
+    if (suite->report) suite->report(suite->user, check, failure);
+    if (status != KQ_OK) suite->status = kq_fail(status, "%s: %s", check, kq_last_error());
+}
+
+void kq_trial_begin(kq_trial *trial, kq_suite *suite, const kq_kernel *kernel, int pool_tokens, int max_tokens,
+                    const char *detail, ...) {
+    *trial = (kq_trial){.suite = suite, .max_tokens = max_tokens};
+    snprintf(trial->subject, sizeof trial->subject, "%s%s%s", kq_op_name(kernel->op), kernel->format ? "/" : "",
+             kernel->format ? kernel->format->type.name : "");
+    va_list arguments;
+    va_start(arguments, detail);
+    vsnprintf(trial->detail, sizeof trial->detail, detail, arguments);
+    va_end(arguments);
+
+    trial->rig.op.kind = kernel->op;
+    trial->rig.pool_tokens = pool_tokens;
+    for (const char *c = trial->detail; *c; c++) trial->rig.random = trial->rig.random * 131 + (uint8_t)*c;
+}
+
+void kq_trial_end(kq_trial *trial) {
+    for (int i = 0; i < trial->rig.port_count; i++) free(trial->expected[i]);
+    kq_rig_free(&trial->rig);
+}
+
+/* ---- The reference's results ---- */
+
+/* The whole pool as one batch, each sequence in a slot of its own. `order` counts from 0. */
+static kq_status run_reference(kq_trial *trial, const int *order, kq_run *runs) {
+    kq_rig *rig = &trial->rig;
+    const int tokens = rig->pool_tokens, *lengths = trial->lengths ? trial->lengths : KQ_LIST(tokens);
+    int run_count = 0;
+    for (int first = 0; first < tokens; first += lengths[run_count++])
+        runs[run_count] = (kq_run){.slot = run_count, .first = first, .count = lengths[run_count]};
+    KQ_TRY(kq_rig_mount(rig, trial->suite->reference, (kq_limits){tokens, tokens, kq_list_max(lengths), run_count}));
+    const kq_batch batch = {tokens, run_count, kq_rig_over_outputs(rig) ? tokens : 0, NULL, runs, order};
+    return kq_rig_step(rig, batch, order);
+}
+
+static kq_status solve(kq_trial *trial) {
+    if (trial->solved) return KQ_OK;
+    kq_rig *rig = &trial->rig;
+    int *order = malloc(rig->pool_tokens * sizeof *order);
+    kq_run *runs = malloc(rig->pool_tokens * sizeof *runs);
+    for (int i = 0; order && i < rig->pool_tokens; i++) order[i] = i;
+    const kq_status status = order && runs ? run_reference(trial, order, runs) : kq_out_of_memory();
+    free(order);
+    free(runs);
+    KQ_TRY(status);
+
+    for (int i = 0; i < rig->port_count; i++) {
+        if (!rig->ports[i].output) continue;
+        trial->expected[i] = rig->ports[i].image;
+        rig->ports[i].image = NULL;
+    }
+    trial->solved = true;
+    return KQ_OK;
+}
+
+/* ---- Comparing ---- */
+
+__attribute__((format(printf, 2, 3))) static void explain(kq_trial *trial, const char *format, ...) {
+    const size_t used = strlen(trial->failure);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(trial->failure + used, sizeof trial->failure - used, format, arguments);
+    va_end(arguments);
+}
+
+static void explain_element(kq_trial *trial, const kq_port *port, uint32_t bits) {
+    if (bits == KQ_POISON_BITS) explain(trial, "unwritten");
+    else if (port->integers) explain(trial, "%d", (int32_t)bits);
+    else explain(trial, "%.9g (0x%08x)", kq_float_of(bits), bits);
+}
+
+/* NaN payloads differ by machine. */
+static bool both_nan(uint32_t a, uint32_t b) {
+    return a != KQ_POISON_BITS && b != KQ_POISON_BITS && kq_magnitude_bits(kq_float_of(a)) > KQ_INFINITY_BITS &&
+           kq_magnitude_bits(kq_float_of(b)) > KQ_INFINITY_BITS;
+}
+
+/* The first `tokens` tokens must have the reference's results. Later rows, and the gaps, must still be poison. */
+static void compare_port(kq_trial *trial, int index, int tokens, const int *sources) {
+    const kq_port *port = &trial->rig.ports[index];
+    const size_t stride = port->value.stride, elements = port->bytes / 4;
+    size_t wrong = 0, wrong_rows = 0, last_row = 0, least_column = stride, most_column = 0;
+    for (size_t row = 0; row * stride < elements; row++) {
+        const uint32_t *got = port->image + row * stride, *expected = NULL;
+        const size_t token = row / port->rows, length = KQ_MIN(stride, elements - row * stride);
+        const size_t width = token < (size_t)tokens ? port->width : 0, wrong_before = wrong;
+        if (width)
+            expected = trial->expected[index] + ((size_t)sources[token] * port->rows + row % port->rows) * stride;
+        const bool equal = width && !memcmp(got, expected, width * sizeof *got);
+        for (size_t column = equal ? width : 0; column < length; column++) {
+            const uint32_t right = column < width ? expected[column] : KQ_POISON_BITS;
+            if (got[column] == right || (!port->integers && both_nan(got[column], right))) continue;
+            least_column = KQ_MIN(least_column, column);
+            most_column = KQ_MAX(most_column, column);
+            last_row = row;
+            if (wrong++) continue;
+            explain(trial, "%s[%zu][%zu] is ", port->name, row, column);
+            explain_element(trial, port, got[column]);
+            explain(trial, ", should be ");
+            explain_element(trial, port, right);
+            if (width) explain(trial, " (pool token %d)", sources[token]);
+        }
+        wrong_rows += wrong > wrong_before;
+    }
+    if (wrong)
+        explain(trial, "; %zu wrong of %dx%d, in %zu rows up to row %zu, columns %zu to %zu", wrong,
+                tokens * port->rows, port->width, wrong_rows, last_row, least_column, most_column);
+}
+
+static void compare_bad_id(kq_trial *trial, int tokens, const int *sources) {
+    const kq_rig *rig = &trial->rig;
+    const kq_matmul_op *op = &rig->op.matmul;
+    const kq_port *ids = rig->ports;
+    while (&ids->value != op->expert_ids) ids++;
+    int32_t any = 0;
+    for (int token = 0; token < tokens; token++)
+        for (int slot = 0; slot < op->slots; slot++)
+            any |= ((uint32_t *)kq_port_token(ids, sources[token]))[slot] >= (uint32_t)op->products[0].weight->experts;
+    if (rig->bad_id != any) explain(trial, "bad_id is %d, should be %d", rig->bad_id, any);
+}
+
+static kq_status step(kq_trial *trial, kq_batch batch, const int *sources) {
+    kq_rig *rig = &trial->rig;
+    const uint64_t transfers = rig->device->step_transfers;
+    KQ_TRY(kq_rig_step(rig, batch, sources));
+
+    int output_sources[KQ_TRIAL_TOKENS], tokens = batch.tokens;
+    if (kq_rig_over_outputs(rig)) {
+        for (tokens = 0; tokens < batch.outputs; tokens++)
+            output_sources[tokens] = sources[batch.output_tokens[tokens]];
+        sources = output_sources;
+    }
+    for (int i = 0; i < rig->port_count && !*trial->failure; i++)
+        if (rig->ports[i].output) compare_port(trial, i, tokens, sources);
+    if (rig->watch_ids && !*trial->failure) compare_bad_id(trial, tokens, sources);
+    if (rig->device->step_transfers != transfers && !*trial->failure)
+        explain(trial, "%d transfers fell inside the step", (int)(rig->device->step_transfers - transfers));
+    return KQ_OK;
+}
+
+/* ---- Checks ---- */
+
+static bool begin_check(kq_trial *trial, const char *label, char name[KQ_CHECK_NAME]) {
+    snprintf(name, KQ_CHECK_NAME, "%s/%s, %s", trial->subject, label, trial->detail);
+    *trial->failure = 0;
+    return kq_suite_wants(trial->suite, name);
+}
+
+static void end_check(kq_trial *trial, const char *name, kq_status status) {
+    kq_suite_record(trial->suite, name, status, *trial->failure ? trial->failure : NULL);
+}
+
+static kq_status run_batch(kq_trial *trial, int tokens, const int *sources) {
+    kq_rig *rig = &trial->rig;
+    const int most = trial->max_tokens;
+    if (!trial->solved) {
+        KQ_TRY(solve(trial));
+        KQ_TRY(kq_rig_mount(rig, trial->suite->device, (kq_limits){most, most, most, 1}));
+    }
+    /* A pick takes every row. A matmul over outputs takes the last token and two in three of the others. */
+    int32_t output_tokens[KQ_TRIAL_TOKENS], outputs = 0;
+    for (int i = 0; kq_rig_over_outputs(rig) && i < tokens; i++)
+        if (rig->op.kind == KQ_OP_PICK || i % 3 || i == tokens - 1) output_tokens[outputs++] = i;
+    return step(trial, (kq_batch){tokens, 1, outputs, NULL, &(kq_run){.count = tokens}, output_tokens}, sources);
+}
+
+void kq_check_batch(kq_trial *trial, const char *label, int tokens, const int *sources) {
+    char name[KQ_CHECK_NAME];
+    if (begin_check(trial, label, name)) end_check(trial, name, run_batch(trial, tokens, sources));
+}
+
+void kq_check_counts(kq_trial *trial, const int *counts) {
+    for (; *counts; counts++) {
+        int sources[KQ_TRIAL_TOKENS];
+        for (int i = 0; i < *counts; i++) sources[i] = trial->next_token++ % trial->rig.pool_tokens;
+        char label[32];
+        snprintf(label, sizeof label, "%d token%s", *counts, *counts == 1 ? "" : "s");
+        kq_check_batch(trial, label, *counts, sources);
+    }
+}
+
+/* Where a slot is in its sequence. */
+typedef struct {
+    int first_token, position, length;
+} cursor;
+
+static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks) {
+    KQ_TRY(solve(trial));
+    const kq_limits limits = {trial->max_tokens, 1, kq_list_max(trial->lengths), slots};
+    KQ_TRY(kq_rig_mount(&trial->rig, trial->suite->device, limits));
+
+    cursor cursors[KQ_TRIAL_SLOTS] = {0};
+    const int *waiting = trial->lengths, *chunk = chunks;
+    for (int turn = 1, started_tokens = 0;; turn++) {
+        int sources[KQ_TRIAL_TOKENS];
+        kq_run runs[KQ_TRIAL_SLOTS];
+        kq_batch batch = {.runs = runs};
+        for (int i = 0; i < slots && batch.tokens < limits.tokens; i++) {
+            const int slot = (turn + i) % slots; /* so that a run's index is not its slot */
+            cursor *at = &cursors[slot];
+            if (at->position == at->length) {
+                if (!*waiting) continue;
+                *at = (cursor){.first_token = started_tokens, .length = *waiting++};
+                started_tokens += at->length;
+            }
+            const int count = KQ_MIN(*chunk, KQ_MIN(at->length - at->position, limits.tokens - batch.tokens));
+            chunk = chunk[1] ? chunk + 1 : chunks;
+            runs[batch.run_count++] = (kq_run){slot, at->position, batch.tokens, count};
+            for (int t = 0; t < count; t++) sources[batch.tokens++] = at->first_token + at->position++;
+        }
+        if (!batch.tokens) return KQ_OK;
+        KQ_TRY(step(trial, batch, sources));
+        if (!*trial->failure) continue;
+        explain(trial, "; step %d has", turn);
+        for (const kq_run *run = runs; run < runs + batch.run_count; run++)
+            explain(trial, " (slot %d: %d from position %d)", run->slot, run->count, run->position);
+        return KQ_OK;
+    }
+}
+
+void kq_check_sequences(kq_trial *trial, const char *label, int slots, const int *chunks) {
+    char name[KQ_CHECK_NAME];
+    if (begin_check(trial, label, name)) end_check(trial, name, run_sequences(trial, slots, chunks));
+}
