@@ -1,0 +1,3 @@
+file(GLOB sources CONFIGURE_DEPENDS synth/*.c)
+add_executable(keepquant-synth ${sources})
+target_link_libraries(keepquant-synth PRIVATE keepquant_internals)
