@@ -97,7 +97,7 @@ static kq_status parse(int argc, char **argv, request *asked) {
         return kq_fail(KQ_ERROR_ARGUMENT, "those options do not fit the architecture %s", model->architecture);
     if (asked->shards < 1 || asked->shards > KQ_GGUF_MAX_SHARDS || model->mtp > KQ_MTP_DECLARED)
         return kq_fail(KQ_ERROR_ARGUMENT, "--shards takes 1 to %d, and --mtp 0 to 2", KQ_GGUF_MAX_SHARDS);
-    return KQ_OK;
+    return kq_blueprint_check(model);
 }
 
 static kq_status create_shard(const request *asked, int index, kq_part *parts, size_t count, kq_output *output) {

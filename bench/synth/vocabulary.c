@@ -7,6 +7,7 @@
 #include "base/compiler.h"
 #include "base/error.h"
 #include "synth.h"
+#include "text/vocabulary.h"
 
 enum { BYTES = 256, LETTERS = 26, TEXT_SIZE = 12 };
 
@@ -70,7 +71,8 @@ kq_status synth_put_vocabulary(const kq_blueprint *model, kq_gguf_writer *writer
             const bool special = i >= first_special && i < count;
             const char *text = special ? specials[i - first_special] : texts[i];
             strings[i] = (kq_string){text, strlen(text)};
-            if (i < count) kinds[i] = !special ? KQ_PIECE_NORMAL : text[1] == '|' ? KQ_PIECE_CONTROL : KQ_PIECE_USER;
+            if (i < count)
+                kinds[i] = !special ? KQ_TOKEN_NORMAL : text[1] == '|' ? KQ_TOKEN_CONTROL : KQ_TOKEN_USER_DEFINED;
         }
         kq_gguf_put_array(writer, "tokenizer.ggml.tokens", KQ_GGUF_STRING, strings, count);
         kq_gguf_put_array(writer, "tokenizer.ggml.token_type", KQ_GGUF_I32, kinds, count);

@@ -6,7 +6,7 @@
 #include "base/compiler.h"
 #include "base/error.h"
 
-enum { MAX_LAYERS = 1024, MAX_SIZE = 1 << 24, MAX_HEADS = 1 << 12 };
+enum { MAX_LAYERS = 1024, MAX_SIZE = 1 << 22, MAX_HEADS = 1 << 12 };
 
 /* With no array it only counts. */
 typedef struct {
@@ -116,7 +116,8 @@ static size_t list_model(const kq_blueprint *m, kq_part *parts) {
     return list.count;
 }
 
-static kq_status check_sizes(const kq_blueprint *m) {
+kq_status kq_blueprint_check(const kq_blueprint *model) {
+    const kq_blueprint *m = model;
     const bool hybrid = m->key_heads, routed = m->experts;
     const struct {
         const char *what;
@@ -144,17 +145,16 @@ static kq_status check_sizes(const kq_blueprint *m) {
     for (size_t i = 0; i < KQ_COUNT(sizes); i++) {
         if (!sizes[i].applies) continue;
         if (sizes[i].size < 1 || sizes[i].size > sizes[i].most)
-            return kq_fail(KQ_ERROR_FORMAT, "the %s is %d, but must be from 1 to %d", sizes[i].what, sizes[i].size,
+            return kq_fail(KQ_ERROR_ARGUMENT, "the %s is %d, but must be from 1 to %d", sizes[i].what, sizes[i].size,
                            sizes[i].most);
         if (sizes[i].size % sizes[i].multiple_of)
-            return kq_fail(KQ_ERROR_FORMAT, "the %s is %d, but must be a multiple of %d", sizes[i].what, sizes[i].size,
-                           sizes[i].multiple_of);
+            return kq_fail(KQ_ERROR_ARGUMENT, "the %s is %d, but must be a multiple of %d", sizes[i].what,
+                           sizes[i].size, sizes[i].multiple_of);
     }
     return KQ_OK;
 }
 
 kq_status kq_blueprint_parts(const kq_blueprint *model, const kq_mix *mix, kq_part **parts, size_t *count) {
-    KQ_TRY(check_sizes(model));
     *parts = calloc(list_model(model, NULL), sizeof **parts);
     if (!*parts) return kq_out_of_memory();
     *count = list_model(model, *parts);

@@ -34,7 +34,10 @@ typedef struct {
 
 static inline int64_t kq_part_rows(const kq_part *part) { return part->shape[1] * part->shape[2]; }
 
-/* Checks the sizes and lists the tensors. The caller frees *parts. */
+/* The other functions take only a blueprint that passes. */
+kq_status kq_blueprint_check(const kq_blueprint *model);
+
+/* Lists the tensors. The caller frees *parts. */
 kq_status kq_blueprint_parts(const kq_blueprint *model, const kq_mix *mix, kq_part **parts, size_t *count);
 
 void kq_blueprint_describe(const kq_blueprint *model, const kq_mix *mix, kq_gguf_writer *writer);
@@ -43,6 +46,3 @@ enum { KQ_KEY_SIZE = 96 };
 
 /* Writes "ARCHITECTURE.SUFFIX" into `key`, and returns it. */
 const char *kq_blueprint_key(const kq_blueprint *model, const char *suffix, char key[KQ_KEY_SIZE]);
-
-/* Values of tokenizer.ggml.token_type. */
-enum { KQ_PIECE_NORMAL = 1, KQ_PIECE_UNKNOWN, KQ_PIECE_CONTROL, KQ_PIECE_USER, KQ_PIECE_UNUSED, KQ_PIECE_BYTE };

@@ -154,10 +154,8 @@ kq_status kq_file_open(const char *path, kq_file **file) {
     if (!path || !file) return kq_fail(KQ_ERROR_ARGUMENT, "kq_file_open needs a path and a place for the file");
     kq_file *opened = calloc(1, sizeof *opened);
     const kq_status status = opened ? open_file(path, opened) : kq_out_of_memory();
-    if (status == KQ_OK)
-        *file = opened;
-    else
-        kq_file_close(opened);
+    if (status == KQ_OK) *file = opened;
+    else kq_file_close(opened);
     return status;
 }
 

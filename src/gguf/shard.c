@@ -8,14 +8,9 @@
  * A string is a u64 size and that many bytes. Every count is checked against the file before it sizes an allocation. */
 #include "gguf/shard.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/compiler.h"
 #include "base/error.h"
@@ -36,11 +31,6 @@ typedef struct {
     kq_gguf_tensor *tensor;
 } placement;
 
-static kq_status truncated(size_t size, const char *bound, uint64_t needed) {
-    return kq_fail(KQ_ERROR_FORMAT, "is truncated: it has %zu bytes and needs %s%" PRIu64 "; download it again", size,
-                   bound, needed);
-}
-
 static kq_status past_limit(const char *what, int limit) {
     return kq_fail(KQ_ERROR_FORMAT, "is damaged or too large: it passes the limit of %d %s", limit, what);
 }
@@ -49,7 +39,7 @@ static kq_status need(const cursor *in, uint64_t count, size_t each) {
     if (count > KQ_GGUF_MAX_HEADER || in->position + count * each > KQ_GGUF_MAX_HEADER)
         return past_limit("bytes of header", KQ_GGUF_MAX_HEADER);
     const uint64_t end = in->position + count * each;
-    return end > in->size ? truncated(in->size, "at least ", end) : KQ_OK;
+    return end > in->size ? kq_fail(KQ_ERROR_FORMAT, KQ_TRUNCATED, in->size, "at least ", end) : KQ_OK;
 }
 
 static kq_status read_bytes(cursor *in, void *out, size_t size) {
@@ -178,15 +168,28 @@ static kq_status read_tensors(cursor *in, kq_shard *shard, placement *places) {
         if (places[i].offset < end) return damaged("tensors %s and %s overlap", places[i - 1].tensor->name, name);
         end = places[i].offset + places[i].tensor->size;
     }
-    if (count && start + end > in->size) return truncated(in->size, "", start + end);
+    if (count && start + end > in->size) return kq_fail(KQ_ERROR_FORMAT, KQ_TRUNCATED, in->size, "", start + end);
     for (size_t i = 0; i < count; i++) places[i].tensor->data = in->bytes + start + places[i].offset;
     return KQ_OK;
 }
 
+/* Names the things that people open in place of a GGUF file. */
+static const char *identify(const kq_mapping *file) {
+    if (kq_mapping_starts(file, 8, "{\"") && !file->bytes[7])
+        return "is a safetensors file, not GGUF; convert its folder with `keepquant quantize`";
+    if (kq_failed_download(file)) return kq_failed_download(file);
+    if (kq_mapping_starts(file, 0, "PK\3\4") || kq_mapping_starts(file, 0, "\x1f\x8b"))
+        return "is an archive or a PyTorch checkpoint; unpack it, or get a GGUF file of the model";
+    if (kq_mapping_starts(file, 0, "lmgg") || kq_mapping_starts(file, 0, "fmgg") || kq_mapping_starts(file, 0, "tjgg"))
+        return "is in a format older than GGUF; get a GGUF file of the model";
+    return "is not a GGUF file: it does not start with \"GGUF\"; check the path, or download the model again";
+}
+
 static kq_status parse(kq_shard *shard) {
-    cursor in = {shard->bytes, shard->size, 0};
+    cursor in = {shard->file.bytes, shard->file.size, 0};
     kq_gguf_head head;
-    KQ_TRY(kq_gguf_identify(shard->bytes, shard->size));
+    if (memcmp(in.bytes, KQ_GGUF_MAGIC, KQ_MIN(in.size, sizeof head.magic)) != 0)
+        return kq_fail(KQ_ERROR_FORMAT, "%s", identify(&shard->file));
     READ(&in, head);
     if (head.version && !(head.version & 0xffff))
         return kq_fail(KQ_ERROR_UNSUPPORTED, "is a big-endian GGUF file; get the little-endian one");
@@ -209,28 +212,10 @@ static kq_status parse(kq_shard *shard) {
     return status;
 }
 
-static kq_status map(int descriptor, kq_shard *shard) {
-    struct stat facts;
-    if (fstat(descriptor, &facts)) return kq_fail(KQ_ERROR_IO, "cannot be read: %m");
-    if (S_ISDIR(facts.st_mode))
-        return kq_fail(KQ_ERROR_IO, "is a folder; name a GGUF file, or convert the folder with `keepquant quantize`");
-    if (!S_ISREG(facts.st_mode)) return kq_fail(KQ_ERROR_IO, "is not a regular file; save the model to disk first");
-    if (!facts.st_size) return kq_fail(KQ_ERROR_FORMAT, "is empty; download it again");
-    const void *bytes = mmap(NULL, (size_t)facts.st_size, PROT_READ, MAP_SHARED, descriptor, 0);
-    if (bytes == MAP_FAILED) return kq_fail(errno == ENOMEM ? KQ_ERROR_MEMORY : KQ_ERROR_IO, "cannot be mapped: %m");
-    shard->bytes = bytes;
-    shard->size = (size_t)facts.st_size;
-    return KQ_OK;
-}
-
 kq_status kq_shard_open(const char *path, kq_shard *shard) {
     *shard = (kq_shard){0};
-    /* Without O_NONBLOCK, opening a named pipe would wait for a writer. */
-    const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (descriptor < 0) return kq_fail(KQ_ERROR_IO, "cannot open %s: %m; check the path", path);
-    kq_status status = map(descriptor, shard);
-    close(descriptor);
-    if (status == KQ_OK) status = parse(shard);
+    KQ_TRY(kq_map(path, &shard->file));
+    const kq_status status = parse(shard);
     return status == KQ_OK ? KQ_OK : kq_fail(status, "%s %s", path, kq_last_error());
 }
 
@@ -242,5 +227,5 @@ void kq_shard_close(kq_shard *shard) {
     for (size_t i = 0; i < shard->tensor_count; i++) free((void *)shard->tensors[i].name);
     free(shard->values);
     free(shard->tensors);
-    if (shard->bytes) munmap((void *)shard->bytes, shard->size);
+    kq_unmap(&shard->file);
 }

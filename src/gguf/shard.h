@@ -2,6 +2,7 @@
 #pragma once
 
 #include "gguf/gguf.h"
+#include "gguf/mapping.h"
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "GGUF numbers are read in place");
 
@@ -16,8 +17,7 @@ typedef struct {
 } kq_gguf_head;
 
 typedef struct {
-    const uint8_t *bytes;
-    size_t size;
+    kq_mapping file;
     kq_gguf_value *values; /* in file order; the elements of strings are kq_string */
     size_t value_count;
     kq_gguf_tensor *tensors;
@@ -30,9 +30,6 @@ void kq_shard_close(kq_shard *shard);
 
 /* An integer from 0 to `most`. Leaves *integer as it is if the key is absent. */
 kq_status kq_shard_integer(const kq_shard *shard, const char *key, int64_t most, int64_t *integer);
-
-/* Passes what starts as GGUF does. Otherwise says what the file is, and how to get the real one. */
-kq_status kq_gguf_identify(const uint8_t *bytes, size_t size);
 
 /* 0 for strings and arrays. */
 size_t kq_gguf_element_size(kq_gguf_type type);

@@ -79,8 +79,7 @@ static void open_entry(kq_gguf_writer *writer, section *in, const char *name, ui
 }
 
 static void append_elements(kq_gguf_writer *writer, kq_gguf_type type, const void *elements, size_t count) {
-    if (type != KQ_GGUF_STRING)
-        append(writer, &writer->values, elements, count * kq_gguf_element_size(type));
+    if (type != KQ_GGUF_STRING) append(writer, &writer->values, elements, count * kq_gguf_element_size(type));
     else
         for (size_t i = 0; i < count; i++) append_string(writer, &writer->values, ((const kq_string *)elements)[i]);
 }

@@ -1,0 +1,26 @@
+/* `keepquant quantize`. */
+#include <stdio.h>
+#include <string.h>
+
+#include "hub.h"
+#include "progress.h"
+
+static const char usage[] = "usage: keepquant quantize FOLDER OUT.gguf [MIX]\n"
+                            "Converts a Hugging Face model (config.json, tokenizer.json, *.safetensors) to GGUF.\n"
+                            "MIX is Q4_K_M (the default), Q5_K_M, Q6_K, Q8_0, F16, BF16 or F32.\n";
+
+int quantize_command(int argc, char **argv) {
+    bool well_formed = argc == 3 || argc == 4;
+    for (int i = 1; i < argc; i++) {
+        if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) return fputs(usage, stdout) == EOF;
+        well_formed &= argv[i][0] != '-';
+    }
+    /* The extension keeps a mix in the wrong place from becoming a file's name, and an input from being replaced. */
+    const char *extension = well_formed ? strrchr(argv[2], '.') : NULL;
+    if (!extension || strcasecmp(extension, ".gguf") != 0) {
+        fputs(usage, stderr);
+        return 2;
+    }
+    const kq_status status = convert_with_progress(argv[1], argv[2], argc == 4 ? argv[3] : NULL);
+    return status == KQ_OK ? 0 : status == KQ_ERROR_ARGUMENT ? 2 : 1;
+}
