@@ -16,6 +16,10 @@ enum { SAMPLE_COLUMNS = KQ_WIDE_BLOCK, MAX_EXPONENT = 20 };
 /* No channel counts as weaker than this share of the mean, so a dead one gets no extreme factor. */
 #define LEAST_SHARE 0x1p-24
 
+/* RoPE mixes a fast pair evenly, but a slow one hardly at all until deep in a context. An f16 cache gains from that, so
+ * the slower half counts as turned by an eighth of a radian, which stays near the best choice at any depth. */
+#define SLOW_PAIR_SHARE 0x1p-6
+
 typedef struct {
     int first, count;
     double gain; /* from a sum over the sample to one over the row */
@@ -56,7 +60,7 @@ static double mean(const double *x, int count) {
     return sum / count;
 }
 
-/* Each channel's mean square where it meets the other side, summed over the heads that go with one key head. */
+/* Each channel's mean square where it meets the other side, averaged over the heads that go with one key head. */
 static void estimate_power(const kq_balance_source *source, const kq_projection *projection, column_sample sample,
                            int key_head, double *power, double *head_power) {
     const int size = source->head_size, shared = projection->heads / source->key.heads;
@@ -67,7 +71,8 @@ static void estimate_power(const kq_balance_source *source, const kq_projection 
         const double head_mean = mean(head_power, size);
         for (int c = 0; c < size; c++) {
             const float *norm = projection->head_norm;
-            power[c] += norm && head_mean > 0 ? head_power[c] / head_mean * norm[c] * norm[c] : head_power[c];
+            if (norm && head_mean > 0) head_power[c] = head_power[c] / head_mean * norm[c] * norm[c];
+            power[c] += head_power[c] / shared;
         }
     }
 
@@ -75,7 +80,10 @@ static void estimate_power(const kq_balance_source *source, const kq_projection 
     for (int pair = 0; pair < source->rope_pairs; pair++) {
         const int at = source->rope_adjacent ? 2 * pair : pair;
         const int partner = at + (source->rope_adjacent ? 1 : source->rope_pairs);
-        power[at] = power[partner] = (power[at] + power[partner]) / 2;
+        const double share = 2 * pair < source->rope_pairs ? 0.5 : SLOW_PAIR_SHARE;
+        const double own = power[at], other = power[partner];
+        power[at] = own * (1 - share) + other * share;
+        power[partner] = other * (1 - share) + own * share;
     }
     const double least = mean(power, size) * LEAST_SHARE;
     for (int c = 0; c < size; c++) power[c] += least;
