@@ -1,11 +1,11 @@
 #include "progress.h"
 
-#include <ctype.h>
-#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "text.h"
 
 enum { BAR_WIDTH = 30 };
 
@@ -38,18 +38,6 @@ void progress_show(void *user, uint64_t done, uint64_t total) {
 void progress_end(progress_bar *bar) {
     if (bar->drawn_time > 0) fputc('\n', stderr);
     bar->drawn_time = 0;
-}
-
-bool hub_fail(const char *format, ...) {
-    char message[4096];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
-    for (char *letter = message; *letter; letter++)
-        if (iscntrl((unsigned char)*letter)) *letter = '?';
-    fprintf(stderr, "keepquant: %s\n", message);
-    return false;
 }
 
 kq_status convert_with_progress(const char *folder, const char *path, const char *mix) {

@@ -16,8 +16,5 @@ kq_progress progress_show;
 /* Ends the bar's line, so that a message can follow. */
 void progress_end(progress_bar *bar);
 
-/* Prints a message, with control characters replaced since servers write some of it, and returns false. */
-__attribute__((format(printf, 1, 2))) bool hub_fail(const char *format, ...);
-
 /* kq_convert with a bar and a message on failure. */
 kq_status convert_with_progress(const char *folder, const char *path, const char *mix);

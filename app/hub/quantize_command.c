@@ -4,6 +4,7 @@
 
 #include "hub.h"
 #include "progress.h"
+#include "text.h"
 
 static const char usage[] = "usage: keepquant quantize FOLDER OUT.gguf [MIX]\n"
                             "Converts a Hugging Face model (config.json, tokenizer.json, *.safetensors) to GGUF.\n"
@@ -16,8 +17,7 @@ int quantize_command(int argc, char **argv) {
         well_formed &= argv[i][0] != '-';
     }
     /* The extension keeps a mix in the wrong place from becoming a file's name, and an input from being replaced. */
-    const char *extension = well_formed ? strrchr(argv[2], '.') : NULL;
-    if (!extension || strcasecmp(extension, ".gguf") != 0) {
+    if (!well_formed || !ends_with(argv[2], ".gguf")) {
         fputs(usage, stderr);
         return 2;
     }

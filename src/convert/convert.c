@@ -20,6 +20,7 @@ static void put_name(const char *folder, kq_gguf_writer *writer) {
 static kq_status convert(kq_checkpoint *checkpoint, const kq_mix *mix, kq_output *output,
                          const kq_emit_options *options) {
     KQ_TRY(kq_config_read(checkpoint->folder, &checkpoint->model));
+    if (!output->path) return KQ_OK;
     KQ_TRY(kq_folder_read_rest(checkpoint->folder));
     KQ_TRY(kq_checkpoint_survey(checkpoint, mix));
     output->parts = checkpoint->parts;
@@ -35,7 +36,7 @@ static kq_status convert(kq_checkpoint *checkpoint, const kq_mix *mix, kq_output
 }
 
 kq_status kq_convert(const char *folder, const char *path, const char *mix, kq_progress *progress, void *user) {
-    if (!folder || !path) return kq_fail(KQ_ERROR_ARGUMENT, "kq_convert needs a folder and a path");
+    if (!folder) return kq_fail(KQ_ERROR_ARGUMENT, "kq_convert needs a folder");
     kq_mix formats;
     KQ_TRY(kq_mix_for_quantizing(mix, &formats));
 
