@@ -100,7 +100,7 @@ static void a_captured_graph_gives_the_host_paths_bits(void **state) {
             make_matrix(device, (kq_matrix_shape){format->type.id, COLUMNS, HIDDEN}, blocks),
             make_matrix(device, (kq_matrix_shape){format->type.id, HIDDEN, ROWS, EXPERTS}, blocks),
         };
-        for (size_t i = 0; i < KQ_COUNT(switching_counts); i++) check_graph(matrices, switching_counts[i]);
+        for (const int *tokens = switching_counts(device); *tokens; tokens++) check_graph(matrices, *tokens);
         kq_matrix_free(matrices[0]);
         kq_matrix_free(matrices[1]);
         free(blocks);

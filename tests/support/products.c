@@ -4,9 +4,13 @@
 #include <string.h>
 
 #include "base/half.h"
+#include "support/devices.h"
 #include "support/test.h"
 
-const int switching_counts[7] = {1, 2, 3, 8, 9, 64, MOST_SWITCHING_TOKENS};
+const int *switching_counts(const kq_device *device) {
+    static const int all[] = {1, 2, 3, 8, 9, 64, MOST_SWITCHING_TOKENS, 0}, fewer[] = {1, 9, MOST_SWITCHING_TOKENS, 0};
+    return device_is_emulated(device) || device == reference_device() ? fewer : all;
+}
 
 kq_matrix *make_matrix(kq_device *device, kq_matrix_shape shape, const void *blocks) {
     const size_t size = kq_row_bytes(kq_format_find(shape.type), shape.columns) * shape.rows * KQ_MAX(shape.experts, 1);

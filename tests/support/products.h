@@ -3,8 +3,8 @@
 
 #include "format/format.h"
 
-/* Token counts at which back ends change kernels. */
-extern const int switching_counts[7];
+/* Token counts at which back ends change kernels, ending with 0. The slowest devices get fewer. */
+const int *switching_counts(const kq_device *device);
 enum { MOST_SWITCHING_TOKENS = 65 };
 
 /* `size` is that of the shape. */
