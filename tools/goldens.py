@@ -7,6 +7,7 @@ PREFIX has libggml-base.so and libggml-cpu.so under lib or bin, built without co
 
 import argparse
 import ctypes
+import itertools
 import json
 import os
 import sys
@@ -33,13 +34,6 @@ TYPES = {
     **dict.fromkeys(["q2_K", "q3_K", "q4_K", "q5_K", "q6_K", "tq1_0", "tq2_0", "iq1_s", "iq1_m"], "q8_K"),
     **dict.fromkeys(["iq2_xxs", "iq2_xs", "iq2_s", "iq3_xxs", "iq3_s", "iq4_xs"], "q8_K"),
 }
-# Ids from ggml.h. An older ggml aborts when asked about an id that it lacks, so they are not looked up by name.
-IDS = {
-    **{"q4_0": 2, "q4_1": 3, "q5_0": 6, "q5_1": 7, "q8_0": 8, "q8_1": 9, "q2_K": 10, "q3_K": 11, "q4_K": 12},
-    **{"q5_K": 13, "q6_K": 14, "q8_K": 15, "iq2_xxs": 16, "iq2_xs": 17, "iq3_xxs": 18, "iq1_s": 19, "iq4_nl": 20},
-    **{"iq3_s": 21, "iq2_s": 22, "iq4_xs": 23, "iq1_m": 29, "tq1_0": 34, "tq2_0": 35, "mxfp4": 39, "nvfp4": 40},
-    **{"q1_0": 41, "q2_0": 42},
-}
 
 
 def pointer(array: NDArray[Any]) -> c_void_p:
@@ -52,24 +46,28 @@ class Ggml:
         self.base = ctypes.CDLL(str(folder / "libggml-base.so"))
         self.cpu = ctypes.CDLL(str(folder / "libggml-cpu.so"))
         self.base.ggml_row_size.restype = c_size_t
-        self.base.ggml_version.restype = c_char_p
+        self.base.ggml_version.restype = self.base.ggml_type_name.restype = c_char_p
         self.cpu.ggml_cpu_init()
 
     def has(self, name: str) -> bool:
         return hasattr(self.base, f"dequantize_row_{name}")
 
+    def id(self, name: str) -> int:
+        """Only for a type that this ggml has: it aborts on an id past its last."""
+        return next(id for id in itertools.count() if self.base.ggml_type_name(id) == name.encode())
+
     def block_weights(self, name: str) -> int:
-        return int(self.base.ggml_blck_size(IDS[name]))
+        return int(self.base.ggml_blck_size(self.id(name)))
 
     def size(self, name: str, weights: int) -> int:
-        return int(self.base.ggml_row_size(IDS[name], c_int64(weights)))
+        return int(self.base.ggml_row_size(self.id(name), c_int64(weights)))
 
     def quantize_weights(self, name: str, row: Floats) -> Bytes:
         blocks = np.zeros(self.size(name, row.size), np.uint8)
         importance = np.ones_like(row)
         start, rows, columns = c_int64(0), c_int64(1), c_int64(row.size)
         self.base.ggml_quantize_chunk(
-            IDS[name], pointer(row), pointer(blocks), start, rows, columns, pointer(importance)
+            self.id(name), pointer(row), pointer(blocks), start, rows, columns, pointer(importance)
         )
         return blocks
 
@@ -97,7 +95,7 @@ def noise(seed: int, size: int) -> Bytes:
     z = np.uint64(seed) + np.arange(1, -(-size // 8) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     z = (z ^ z >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     z = (z ^ z >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-    return (z ^ z >> np.uint64(31)).view(np.uint8)[:size]
+    return np.frombuffer(z ^ z >> np.uint64(31), np.uint8, size)
 
 
 def digest(floats: Floats) -> bytes:
@@ -149,7 +147,7 @@ def make_type(ggml: Ggml, name: str, real: list[Floats], inputs: Floats) -> byte
     decoded = np.array([ggml.decode(name, row, COLUMNS) for row in rows])
     activations = [ggml.quantize_activations(TYPES[name], row) for row in inputs]
     dots = np.array([[ggml.dot(name, row, token) for row in rows] for token in activations], np.float32)
-    any_bytes = ggml.decode(name, noise(IDS[name], ggml.size(name, NOISE_WEIGHTS)), NOISE_WEIGHTS)
+    any_bytes = ggml.decode(name, noise(ggml.id(name), ggml.size(name, NOISE_WEIGHTS)), NOISE_WEIGHTS)
     arrays = [decoded[:, :SHOWN], dots, *rows]
     return digest(decoded) + digest(any_bytes) + b"".join(array.tobytes() for array in arrays)
 
