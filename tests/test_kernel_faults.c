@@ -13,8 +13,6 @@
 
 enum { MOST_ROWS = 256, MOST_COLUMNS = 18 * 256, LONGEST_BATCH = 512 };
 
-#define EACH_DEVICE(device) for (kq_device *const *next = test_devices(), *device; (device = *next); next++)
-
 static uint8_t blocks[4 * MOST_ROWS * KQ_WIDE_BLOCK];
 
 static void mount(kq_rig *rig, kq_device *device, int tokens, int context) {
@@ -62,9 +60,9 @@ static const kq_format *fill_blocks(const char *name, int columns, uint8_t byte)
 }
 
 static void expect_everywhere(const kq_format *format, int columns, float x, float right) {
-    EACH_DEVICE(device)
-    check_same_bits(times(device, format, columns, 3, x, x), (float[]){right, right, right}, 3, format->type.name,
-                    device->info.name);
+    for (kq_device *const *device = test_devices(); *device; device++)
+    check_same_bits(times(*device, format, columns, 3, x, x), (float[]){right, right, right}, 3, format->type.name,
+                    (*device)->info.name);
 }
 
 static void random_rows(const kq_format *format, int columns, int rows) {
@@ -73,15 +71,15 @@ static void random_rows(const kq_format *format, int columns, int rows) {
 
 /* A token of 127s or -127s is quantized exactly, so each row gives its sum but for a few roundings. */
 static void expect_row_sums(const kq_format *format, int columns, int rows, float x, double largest_min) {
-    EACH_DEVICE(device) {
-        const float *got = times(device, format, columns, rows, x, x);
+    for (kq_device *const *device = test_devices(); *device; device++) {
+        const float *got = times(*device, format, columns, rows, x, x);
         for (int row = 0; row < rows; row++) {
             float weights[MOST_COLUMNS];
             kq_decode_row(format, blocks + row * kq_row_bytes(format, columns), columns, weights);
             double sum = 0, magnitude = format->has_min ? columns * largest_min : 0;
             for (int i = 0; i < columns; i++) sum += weights[i], magnitude += fabsf(weights[i]);
             if (!(fabs(got[row] - x * sum) <= 127 * magnitude * 0x1p-22))
-                fail_msg("%s, %s: row %d of %d columns gives %.9g, not %.9g", format->type.name, device->info.name, row,
+                fail_msg("%s, %s: row %d of %d columns gives %.9g, not %.9g", format->type.name, (*device)->info.name, row,
                          columns, got[row], x * sum);
         }
     }
@@ -100,19 +98,19 @@ static void activation_sums_and_scales_may_pass_f16(void **state) {
     for (size_t f = 0; (format = kq_format_at(f)); f++) {
         random_rows(format, 256, 1);
         const float small = *times(reference_device(), format, 256, 1, 127, 127);
-        EACH_DEVICE(device) {
-            assert_true(*times(device, format, 256, 1, 4064, 4064) == small * 32);
-            assert_true(*times(device, format, 256, 1, 127 * 0x1p17f, 127 * 0x1p17f) == small * 0x1p17f);
+        for (kq_device *const *device = test_devices(); *device; device++) {
+            assert_true(*times(*device, format, 256, 1, 4064, 4064) == small * 32);
+            assert_true(*times(*device, format, 256, 1, 127 * 0x1p17f, 127 * 0x1p17f) == small * 0x1p17f);
         }
     }
 }
 
 static void attention_sums_may_pass_f16(void **state) {
     (void)state;
-    EACH_DEVICE(device) {
-        const int depth = device_is_emulated(device) ? 2560 : 4096;
+    for (kq_device *const *device = test_devices(); *device; device++) {
+        const int depth = device_is_emulated(*device) ? 2560 : 4096;
         int size = 8;
-        while (!kq_find_kernel(device, KQ_OP_ATTENTION, NULL, size)) size *= 2;
+        while (!kq_find_kernel(*device, KQ_OP_ATTENTION, NULL, size)) size *= 2;
         kq_rig rig = {.pool_tokens = 1, .op.kind = KQ_OP_ATTENTION};
         const kq_port *key = kq_rig_port(&rig, (kq_port){"query and key", size, .input = true});
         const kq_port *value = kq_rig_port(&rig, (kq_port){"value", size, .input = true});
@@ -120,7 +118,7 @@ static void attention_sums_may_pass_f16(void **state) {
         for (int i = 0; i < size; i++) value->pool[i] = 32;
         rig.op.attention =
             (kq_attention_op){&key->value, &key->value, &value->value, &output->value, 1, 1, size, .scale = 0.125f};
-        mount(&rig, device, LONGEST_BATCH, depth);
+        mount(&rig, *device, LONGEST_BATCH, depth);
         for (int position = 0; position < depth; position += LONGEST_BATCH) {
             step(&rig, position, LONGEST_BATCH, first_token);
             /* A span's equal weights are codes of about 2,031, all rounded the same way. */
@@ -159,7 +157,7 @@ static void zero_and_nearly_zero_blocks_stay_finite(void **state) {
         expect_everywhere(format, 256, 0, 0);
         const float tiny = *times(reference_device(), format, 256, 1, 1e-37f, 0);
         assert_true(fabsf(tiny) < 1e-35f);
-        EACH_DEVICE(device) check_same_bits(times(device, format, 256, 1, 1e-37f, 0), &tiny, 1, format->type.name, "tiny");
+        for (kq_device *const *device = test_devices(); *device; device++) check_same_bits(times(*device, format, 256, 1, 1e-37f, 0), &tiny, 1, format->type.name, "tiny");
     }
 }
 
@@ -219,8 +217,8 @@ static void the_last_expert_takes_any_number_of_tokens(void **state) {
         const kq_port *output = declare_stack(&rig, kq_format_named(names[n]), 3, 19, false);
         int sources[LONGEST_BATCH] = {1};
         for (int i = 1; i < LONGEST_BATCH; i++) sources[i] = 2;
-        EACH_DEVICE(device)
-        for (size_t i = 0; i < KQ_COUNT(counts); i++) check_stack(&rig, output, device, 1 + counts[i], sources);
+        for (kq_device *const *device = test_devices(); *device; device++)
+        for (size_t i = 0; i < KQ_COUNT(counts); i++) check_stack(&rig, output, *device, 1 + counts[i], sources);
         kq_rig_free(&rig);
     }
 }
@@ -231,11 +229,11 @@ static void high_and_repeated_expert_ids_are_multiplied(void **state) {
     const kq_port *output = declare_stack(&rig, kq_format_named("IQ4_XS"), 1100, 5, true);
     int sources[MOST_SWITCHING_TOKENS] = {1099, 338, 511, 1, 256, 255, 1024};
     for (int i = 7; i < MOST_SWITCHING_TOKENS; i++) sources[i] = 16 * i;
-    EACH_DEVICE(device)
-    for (const int *tokens = switching_counts(device); *tokens; tokens++) {
-        check_stack(&rig, output, device, *tokens, sources);
+    for (kq_device *const *device = test_devices(); *device; device++)
+    for (const int *tokens = switching_counts(*device); *tokens; tokens++) {
+        check_stack(&rig, output, *device, *tokens, sources);
         for (int i = 0; i < *tokens; i++)
-            check_same_bits(result(output, 2 * i + 1), result(output, 2 * i), 5, "a repeated id", device->info.name);
+            check_same_bits(result(output, 2 * i + 1), result(output, 2 * i), 5, "a repeated id", (*device)->info.name);
     }
     kq_rig_free(&rig);
 }
@@ -256,8 +254,8 @@ static void routing_reaches_every_expert_and_no_other(void **state) {
         kq_port_token(logits, ONE_NAN)[i] = i == 400 ? NAN : 0;
         kq_port_token(logits, ALL_NAN)[i] = NAN;
     }
-    EACH_DEVICE(device) {
-        mount(&rig, device, KINDS, KINDS);
+    for (kq_device *const *device = test_devices(); *device; device++) {
+        mount(&rig, *device, KINDS, KINDS);
         step(&rig, 0, KINDS, (const int[]){PEAKS, TIED, ONE_NAN, ALL_NAN});
         assert_memory_equal(kq_port_result(ids, 0), chosen, sizeof chosen);
         assert_true(fabs(result(weights, PEAKS)[0] - 1 / (1 + exp(-1))) < 1e-6);

@@ -34,7 +34,7 @@ void kq_check_route(kq_suite *suite, const kq_kernel *kernel) {
     const int *counts = KQ_LIST(1, 2, 3, 9, 65);
     for (size_t i = 0; i < KQ_COUNT(cases); i++) {
         const int experts = cases[i].experts, slots = cases[i].slots;
-        if (!kq_kernel_takes(kernel, experts)) continue;
+        if (!kq_kernel_takes(suite->device, kernel, experts)) continue;
         kq_trial trial;
         kq_trial_begin(&trial, suite, kernel, LOGIT_ROWS, kq_list_max(counts), "%d of %d experts", slots, experts);
         kq_rig *rig = &trial.rig;

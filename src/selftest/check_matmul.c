@@ -91,7 +91,7 @@ static const int tail_columns[] = {1, 7, 32, 33, 96, 100, 128, 288, 576, 640, 76
 static const kq_kernel *partner(const kq_device *device, const kq_kernel *kernel, int columns, bool other_family) {
     for (size_t i = 1; i < device->kernel_count; i++) {
         const kq_kernel *other = &device->kernels[(kernel - device->kernels + i) % device->kernel_count];
-        if (other->op != KQ_OP_MATMUL || !kq_kernel_takes(other, columns)) continue;
+        if (other->op != KQ_OP_MATMUL || !kq_kernel_takes(device, other, columns)) continue;
         if (!other_family || other->format->family != kernel->format->family) return other;
     }
     return kernel;
@@ -162,7 +162,7 @@ static void check_last_expert(kq_trial *trial, const int *counts) {
 }
 
 static void check_case(kq_suite *suite, const kq_kernel *kernel, const matmul_case *with, size_t case_index) {
-    if (suite->device_class < with->needs || !kq_kernel_takes(kernel, with->columns)) return;
+    if (suite->device_class < with->needs || !kq_kernel_takes(suite->device, kernel, with->columns)) return;
     if (suite->device_class < with->needs_all && !in_sample(suite->device, kernel, case_index)) return;
     const unsigned features = with->features;
     kq_trial trial;
@@ -216,7 +216,7 @@ void kq_check_matmul(kq_suite *suite, const kq_kernel *kernel) {
 
 static void check_table(kq_suite *suite, const kq_kernel *kernel, int rows, int columns) {
     enum { MOST_ROWS = 131 };
-    if (!kq_kernel_takes(kernel, columns)) return;
+    if (!kq_kernel_takes(suite->device, kernel, columns)) return;
     kq_trial trial;
     kq_trial_begin(&trial, suite, kernel, rows, rows, "%dx%d", rows, columns);
     kq_rig *rig = &trial.rig;

@@ -7,9 +7,9 @@
 enum { GAP = 8, SMALLEST = 0 };
 
 /* SMALLEST stands for the least size that the kernel takes. 0 if it does not take this one. */
-static int head_size_for(const kq_kernel *kernel, int size) {
+static int head_size_for(const kq_suite *suite, const kq_kernel *kernel, int size) {
     if (size == SMALLEST) size = kernel->size_step ? KQ_ROUND_UP(8, kernel->size_step) : 8;
-    return kq_kernel_takes(kernel, size) ? size : 0;
+    return kq_kernel_takes(suite->device, kernel, size) ? size : 0;
 }
 
 static kq_port *input(kq_rig *rig, int width) {
@@ -139,7 +139,7 @@ static void check_attention_case(kq_suite *suite, const kq_kernel *kernel, const
 
 void kq_check_attention(kq_suite *suite, const kq_kernel *kernel) {
     for (const attention_case *with = attention_cases; with < attention_cases + KQ_COUNT(attention_cases); with++) {
-        const int size = head_size_for(kernel, with->head_size);
+        const int size = head_size_for(suite, kernel, with->head_size);
         if (size && suite->device_class >= with->needs) check_attention_case(suite, kernel, with, size);
     }
 }
@@ -203,7 +203,7 @@ static void check_delta_case(kq_suite *suite, const kq_kernel *kernel, const del
 
 void kq_check_delta(kq_suite *suite, const kq_kernel *kernel) {
     for (const delta_case *with = delta_cases; with < delta_cases + KQ_COUNT(delta_cases); with++) {
-        const int size = head_size_for(kernel, with->head_size);
+        const int size = head_size_for(suite, kernel, with->head_size);
         if (size && suite->device_class >= with->needs) check_delta_case(suite, kernel, with, size);
     }
 }

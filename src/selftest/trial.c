@@ -22,6 +22,11 @@ int kq_list_max(const int *list) {
     return most;
 }
 
+bool kq_kernel_takes(const kq_device *device, const kq_kernel *kernel, int size) {
+    if (kernel->format && size % kernel->format->type.block_weights) return false;
+    return kq_find_kernel(device, kernel->op, kernel->format, size) == kernel;
+}
+
 bool kq_suite_wants(const kq_suite *suite, const char *check) {
     return suite->status == KQ_OK && (!suite->filter || strstr(check, suite->filter));
 }

@@ -37,10 +37,8 @@ typedef struct {
 int kq_list_sum(const int *list);
 int kq_list_max(const int *list);
 
-static inline bool kq_kernel_takes(const kq_kernel *kernel, int size) {
-    if (kernel->format && size % kernel->format->type.block_weights) return false;
-    return (!kernel->size_step || size % kernel->size_step == 0) && (!kernel->size_limit || size <= kernel->size_limit);
-}
+/* Whether an op of this size would be bound to this row of the table. */
+bool kq_kernel_takes(const kq_device *device, const kq_kernel *kernel, int size);
 
 bool kq_suite_wants(const kq_suite *suite, const char *check);
 /* `failure` is NULL if the check passed. Any status but KQ_OK fails it, and stops the suite. */

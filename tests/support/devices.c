@@ -24,11 +24,12 @@ kq_device *const *test_devices(void) {
     if (only) {
         if (strcmp(only, "ref") != 0) assert_ok(kq_device_open(only, 0, next++));
     } else {
-        kq_device_info listed[MAX_TEST_DEVICES];
+        kq_device_info *listed = test_calloc(MAX_TEST_DEVICES, sizeof *listed);
         const size_t count = kq_device_list(listed, MAX_TEST_DEVICES);
         for (size_t i = 0; i < KQ_MIN(count, MAX_TEST_DEVICES); i++)
             if (listed[i].available && strcmp(listed[i].name, "ref") != 0 && strcmp(listed[i].name, fibers) != 0)
                 assert_ok(kq_device_open(listed[i].name, 0, next++));
+        test_free(listed);
         if (kq_device_open(fibers, 0, next) == KQ_OK) next++;
     }
     *next = reference_device();
