@@ -8,33 +8,38 @@
 
 /* ---- The table ---- */
 
+typedef KQ_LIST(kq_merge) merge_list;
+
+enum { PREFETCH_DISTANCE = 16 };
+
+static size_t first_slot(const kq_merges *merges, kq_token left, kq_token right) {
+    uint64_t pair = (uint64_t)left << 32 | (uint32_t)right;
+    return (kq_random(&pair) >> 32) * merges->slot_count >> 32;
+}
+
 /* The pair's slot, or the empty one that it would take. */
 static kq_merge *find_merge(const kq_merges *merges, kq_token left, kq_token right) {
-    uint64_t pair = (uint64_t)left << 32 | (uint32_t)right;
-    for (size_t index = (kq_random(&pair) >> 32) * merges->slot_count >> 32;; index++) {
+    for (size_t index = first_slot(merges, left, right);; index++) {
         if (index == merges->slot_count) index = 0;
         kq_merge *slot = &merges->slots[index];
         if (!slot->rank || (slot->left == left && slot->right == right)) return slot;
     }
 }
 
-/* Keeps the table under half full with `count` merges in it. */
-static kq_status reserve_merges(kq_merges *merges, size_t count) {
-    if (2 * count < merges->slot_count) return KQ_OK;
-    kq_merges grown = {.count = merges->count, .slot_count = 2 * KQ_MAX(count, merges->slot_count) + 1};
-    grown.slots = calloc(grown.slot_count, sizeof *grown.slots);
-    if (!grown.slots) return kq_out_of_memory();
-    for (size_t i = 0; i < merges->slot_count; i++) {
-        const kq_merge *merge = &merges->slots[i];
-        if (merge->rank) *find_merge(&grown, merge->left, merge->right) = *merge;
+static kq_status index_merges(const merge_list *list, kq_merges *merges) {
+    merges->slot_count = 2 * list->count + 1;
+    merges->slots = calloc(merges->slot_count, sizeof *merges->slots);
+    if (!merges->slots) return kq_out_of_memory();
+    for (size_t i = 0; i < list->count; i++) {
+        const kq_merge *merge = &list->items[i], *later = &list->items[KQ_MIN(i + PREFETCH_DISTANCE, list->count - 1)];
+        __builtin_prefetch(&merges->slots[first_slot(merges, later->left, later->right)], 1);
+        *find_merge(merges, merge->left, merge->right) = *merge;
     }
-    free(merges->slots);
-    *merges = grown;
     return KQ_OK;
 }
 
 /* Records that the two sides of `cut` join. A merge that involves anything but normal tokens can never apply. */
-static kq_status add_merge(kq_merges *merges, const kq_vocabulary *vocabulary, kq_string bytes, size_t cut,
+static kq_status add_merge(merge_list *merges, const kq_vocabulary *vocabulary, kq_string bytes, size_t cut,
                            uint32_t rank) {
     const kq_merge merge = {
         .left = kq_vocabulary_find(vocabulary, bytes.data, cut),
@@ -43,17 +48,15 @@ static kq_status add_merge(kq_merges *merges, const kq_vocabulary *vocabulary, k
         .rank = rank,
     };
     if (merge.left == KQ_NO_TOKEN || merge.right == KQ_NO_TOKEN || merge.joined == KQ_NO_TOKEN) return KQ_OK;
-    KQ_TRY(reserve_merges(merges, merges->count + 1));
-    *find_merge(merges, merge.left, merge.right) = merge;
-    merges->count++;
+    KQ_TRY(kq_list_reserve(merges, 1));
+    merges->items[merges->count++] = merge;
     return KQ_OK;
 }
 
 /* A byte-level file lists its merges in order, each as two tokens with a space between. */
-static kq_status load_listed(const kq_file *file, const kq_vocabulary *vocabulary, kq_merges *merges) {
+static kq_status load_listed(const kq_file *file, const kq_vocabulary *vocabulary, merge_list *merges) {
     const kq_gguf_value *list;
     KQ_TRY(kq_tokenizer_value(file, "tokenizer.ggml.merges", &list));
-    KQ_TRY(reserve_merges(merges, KQ_MIN(list->count, KQ_MAX_TOKENS)));
     for (size_t i = 0; i < list->count; i++) {
         kq_string line;
         KQ_TRY(kq_gguf_string(list, i, &line));
@@ -71,10 +74,9 @@ static kq_status load_listed(const kq_file *file, const kq_vocabulary *vocabular
 }
 
 /* In SentencePiece any two tokens join if they spell a third, the highest score first. */
-static kq_status load_scored(const kq_file *file, const kq_vocabulary *vocabulary, kq_merges *merges) {
+static kq_status load_scored(const kq_file *file, const kq_vocabulary *vocabulary, merge_list *merges) {
     const kq_gguf_value *scores;
     KQ_TRY(kq_tokenizer_value(file, "tokenizer.ggml.scores", &scores));
-    KQ_TRY(reserve_merges(merges, 2 * (size_t)vocabulary->count));
     for (kq_token token = 0; token < vocabulary->count; token++) {
         if (vocabulary->kinds[token] != KQ_TOKEN_NORMAL) continue;
         double score;
@@ -87,7 +89,12 @@ static kq_status load_scored(const kq_file *file, const kq_vocabulary *vocabular
 }
 
 kq_status kq_merges_load(const kq_file *file, const kq_vocabulary *vocabulary, kq_merges *merges) {
-    return (vocabulary->spelling == KQ_SPELLING_BYTE_LEVEL ? load_listed : load_scored)(file, vocabulary, merges);
+    merge_list list = {0};
+    kq_status status =
+        (vocabulary->spelling == KQ_SPELLING_BYTE_LEVEL ? load_listed : load_scored)(file, vocabulary, &list);
+    if (status == KQ_OK) status = index_merges(&list, merges);
+    free(list.items);
+    return status;
 }
 
 /* ---- Applying it ---- */

@@ -11,7 +11,7 @@ typedef struct {
 
 typedef struct {
     kq_merge *slots; /* a hash table by pair */
-    size_t count, slot_count;
+    size_t slot_count;
 } kq_merges;
 
 /* `merges` starts zeroed, and free(merges->slots) ends it, after a failure too. */

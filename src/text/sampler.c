@@ -99,12 +99,12 @@ static size_t sort_candidates(kq_sampler *sampler, size_t count) {
     return KQ_MIN(count, sampler->keep);
 }
 
-/* The fixed length lets the compiler use vectors. */
 static bool any_above(const float *block, float bar) {
-    int any = 0;
+    typedef float four_floats __attribute__((vector_size(16), aligned(4), may_alias));
+    int32_t __attribute__((vector_size(16))) any = {0};
     KQ_UNROLL
-    for (int i = 0; i < SCAN_BLOCK; i++) any |= -(block[i] > bar);
-    return any;
+    for (int i = 0; i < SCAN_BLOCK / 4; i++) any |= ((const four_floats *)block)[i] > bar;
+    return any[0] | any[1] | any[2] | any[3];
 }
 
 /* Sorts the best tokens into sampler->candidates. Each time they fill up, the worst one kept sets the bar for the rest,
