@@ -8,7 +8,7 @@
 #include "keepquant.h"
 #include "text.h"
 
-enum { MAX_REDIRECTS = 10, CONNECT_SECONDS = 10, STALL_SECONDS = 60 };
+enum { MAX_REDIRECTS = 10, MAX_SKIPPED_BYTES = 1 << 20, CONNECT_SECONDS = 10, STALL_SECONDS = 60 };
 
 #define fail(client, ...) (PRINT((client)->error, __VA_ARGS__), false)
 
@@ -62,16 +62,18 @@ typedef struct {
     http_client *client;
     http_receiver *receive;
     void *user;
+    size_t skipped;
 } transfer;
 
 static bool succeeded(const http_client *client) { return client->status == 200 || client->status == 206; }
 static bool redirected(const http_client *client) { return client->status / 100 == 3; }
 
 static size_t on_body(char *bytes, size_t one, size_t size, void *user) {
-    const transfer *to = user;
+    transfer *to = user;
     http_client *client = to->client;
     curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &client->status);
-    /* Any other body is cut off, since it could be endless. */
+    /* libcurl tells where a redirect leads only after its body, which is read up to a limit. */
+    if (redirected(client)) return (to->skipped += size) <= MAX_SKIPPED_BYTES ? size : 0;
     return succeeded(client) && to->receive(to->user, bytes, one * size) ? size : 0;
 }
 

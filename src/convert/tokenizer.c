@@ -65,11 +65,24 @@ static const char *splitter_name(const json_t *stage) {
     return steps < 2 ? "gpt-2" : NULL;
 }
 
+/* The name also stands for the normalizer: NFC for Qwen, spaces to marks for SentencePiece, and otherwise none. */
+static bool normalizes_as_named(const conversion *c, const char *name) {
+    const json_t *stage = get(c->folder->tokenizer, "normalizer");
+    const size_t steps = get(stage, "normalizers") ? json_array_size(get(stage, "normalizers")) : json_is_object(stage);
+    if (c->sentencepiece)
+        return steps ==
+               (size_t) !!step_of(stage, "normalizers", "Prepend") + !!step_of(stage, "normalizers", "Replace");
+    return strncmp(name, "qwen", 4) ? !steps : steps == 1 && step_of(stage, "normalizers", "NFC");
+}
+
 static kq_status put_kind(const conversion *c, kq_gguf_writer *writer) {
     const json_t *stage = get(c->folder->tokenizer, "pre_tokenizer");
     const char *name = c->sentencepiece ? "default" : splitter_name(stage);
     if (!name)
         return refuse(c, KQ_ERROR_UNSUPPORTED, "it splits words unlike Qwen2, Qwen3.5, Llama 3, SmolLM and GPT-2");
+    if (!normalizes_as_named(c, name) ||
+        (json_is_true(get(c->model, "ignore_merges")) && strcmp(name, "llama-bpe") != 0))
+        return refuse(c, KQ_ERROR_UNSUPPORTED, "GGUF cannot express its normalizer or its ignore_merges setting");
     kq_gguf_put_text(writer, "tokenizer.ggml.model", c->sentencepiece ? "llama" : "gpt2");
     kq_gguf_put_text(writer, "tokenizer.ggml.pre", name);
     if (!c->sentencepiece) return KQ_OK;
