@@ -9,77 +9,13 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/compiler.h"
 #include "base/random.h"
 #include "gguf/writer.h"
-#include "support/test.h"
+#include "support/gguf_image.h"
 
-enum { F32 = 0, Q8_0 = 8, TENSOR_BYTES = 16 };
+enum { F32 = 0, Q8_0 = 8 };
 
 #define PATH "model.gguf"
-
-typedef struct {
-    uint8_t bytes[4096];
-    size_t size;
-} image;
-
-static void add(image *file, const void *bytes, size_t size) {
-    memcpy(file->bytes + file->size, bytes, size);
-    file->size += size;
-}
-
-static void add_u32(image *file, uint32_t word) { add(file, &word, sizeof word); }
-static void add_u64(image *file, uint64_t word) { add(file, &word, sizeof word); }
-
-static void add_text(image *file, const char *text) {
-    add_u64(file, strlen(text));
-    add(file, text, strlen(text));
-}
-
-static image start(uint32_t version, uint64_t tensors, uint64_t values) {
-    image file = {"GGUF", 4};
-    add_u32(&file, version);
-    add_u64(&file, tensors);
-    add_u64(&file, values);
-    return file;
-}
-
-static void add_key(image *file, const char *key, uint32_t type) {
-    add_text(file, key);
-    add_u32(file, type);
-}
-
-static void add_count(image *file, const char *key, uint32_t count) {
-    add_key(file, key, KQ_GGUF_U32);
-    add_u32(file, count);
-}
-
-static void add_array(image *file, const char *key, uint32_t type, uint64_t count) {
-    add_key(file, key, KQ_GGUF_ARRAY);
-    add_u32(file, type);
-    add_u64(file, count);
-}
-
-static void add_tensor(image *file, const char *name, uint64_t columns, uint64_t rows, uint32_t type, uint64_t offset) {
-    add_key(file, name, 2);
-    add_u64(file, columns);
-    add_u64(file, rows);
-    add_u32(file, type);
-    add_u64(file, offset);
-}
-
-static void add_data(image *file, size_t alignment, char filler) {
-    file->size = KQ_ROUND_UP(file->size, alignment);
-    memset(file->bytes + file->size, filler, TENSOR_BYTES);
-    file->size += TENSOR_BYTES;
-}
-
-static void save(const char *path, const void *bytes, size_t size) {
-    unlink(path);
-    FILE *stream = fopen(path, "w");
-    assert_int_equal(fwrite(bytes, 1, size, stream), size);
-    assert_int_equal(fclose(stream), 0);
-}
 
 static kq_file *opened(const char *path) {
     kq_file *file;
@@ -121,7 +57,7 @@ static image sample(uint32_t version, uint32_t alignment, size_t header_padding)
     add_text(&file, "one");
     add_text(&file, "");
     add_count(&file, "general.alignment", alignment);
-    const uint64_t step = KQ_ROUND_UP(TENSOR_BYTES, alignment);
+    const uint64_t step = KQ_ROUND_UP((uint64_t)TENSOR_BYTES, alignment);
     add_tensor(&file, "c", 2, 2, F32, 2 * step);
     add_tensor(&file, "a", 4, 1, F32, 0);
     add_tensor(&file, "b", 1, 4, F32, step);

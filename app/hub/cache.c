@@ -1,6 +1,5 @@
 #include "cache.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fts.h>
@@ -40,17 +39,18 @@ bool cache_locate(const char *repository, hub_cache *cache) {
 }
 
 static void trim(char *text) {
-    size_t start = 0, end = strlen(text);
-    while (end && isspace((unsigned char)text[end - 1])) end--;
-    while (start < end && isspace((unsigned char)text[start])) start++;
+    static const char blanks[] = " \t\r\n";
+    const size_t start = strspn(text, blanks);
+    size_t end = strlen(text);
+    while (end > start && strchr(blanks, text[end - 1])) end--;
     memmove(text, text + start, end - start);
     text[end - start] = 0;
 }
 
 /* Empty if the file cannot be read. */
-static void read_small_file(const char *path, char *text, size_t size) {
+static void read_first_line(const char *path, char *text, size_t size) {
     FILE *file = fopen(path, "re");
-    text[file ? fread(text, 1, size - 1, file) : 0] = 0;
+    if (!file || !fgets(text, (int)size, file)) text[0] = 0;
     if (file) fclose(file);
     trim(text);
 }
@@ -60,7 +60,7 @@ void cache_read_token(char *token, size_t size) {
     print_into(token, size, "%s", environment("HF_TOKEN") ? environment("HF_TOKEN") : "");
     trim(token);
     if (!*token && (from_variable("HF_TOKEN_PATH", "", path) || in_hub_home("token", path)))
-        read_small_file(path, token, size);
+        read_first_line(path, token, size);
 }
 
 bool is_safe_name(const char *name) {
@@ -80,7 +80,7 @@ void cache_snapshot_path(const hub_cache *cache, const char *commit, const char 
 bool cache_read_main(const hub_cache *cache, char commit[COMMIT_DIGITS + 1]) {
     char path[PATH_MAX];
     PRINT(path, "%s/refs/main", cache->folder);
-    read_small_file(path, commit, COMMIT_DIGITS + 1);
+    read_first_line(path, commit, COMMIT_DIGITS + 1);
     return is_hex(commit, COMMIT_DIGITS);
 }
 

@@ -1,5 +1,4 @@
 /* The stock mixes, and those only a synthetic model has: imitations of "dynamic" files, and a cycle of all formats. */
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -50,7 +49,8 @@ static const char *pinned_format(const dynamic_mix *mix, const kq_part *part) {
     return !strcmp(part->stem, "ssm_alpha.weight") || !strcmp(part->stem, "ssm_beta.weight") ? "Q8_0" : NULL;
 }
 
-/* Deals the formats out in proportion. Small tensors tend to get more bits, which brings the real file's size. */
+/* Deals the formats out in proportion. Small tensors tend to get more bits, which brings the size near the real file's.
+ */
 static kq_status deal_dynamic(const dynamic_mix *mix, kq_part *parts, size_t count) {
     ranked *order = calloc(count, sizeof *order);
     if (!order) return kq_out_of_memory();
@@ -61,7 +61,7 @@ static kq_status deal_dynamic(const dynamic_mix *mix, kq_part *parts, size_t cou
         const char *pinned = pinned_format(mix, part);
         const double weights = (double)part->shape[0] * (double)kq_part_rows(part);
         if (pinned) assign(part, kq_format_named(pinned));
-        else order[dealt++] = (ranked){sqrt(sqrt(weights)) * (double)kq_random(&random), part};
+        else order[dealt++] = (ranked){weights * (double)kq_random(&random), part};
     }
     qsort(order, dealt, sizeof *order, by_key);
 

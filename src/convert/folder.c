@@ -151,9 +151,12 @@ kq_status kq_folder_read_rest(kq_folder *folder) {
 }
 
 void kq_folder_close(kq_folder *folder) {
-    json_t *const objects[] = {folder->config,           folder->generation,    folder->tokenizer,
-                               folder->tokenizer_config, folder->template_file, folder->tensors};
-    for (size_t i = 0; i < KQ_COUNT(objects); i++) json_decref(objects[i]);
+    json_decref(folder->config);
+    json_decref(folder->generation);
+    json_decref(folder->tokenizer);
+    json_decref(folder->tokenizer_config);
+    json_decref(folder->template_file);
+    json_decref(folder->tensors);
     for (size_t i = 0; i < folder->shard_count; i++) kq_unmap(&folder->shards[i]);
     kq_unmap(&folder->chat_template);
     free(folder->shards);

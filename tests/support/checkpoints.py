@@ -3,8 +3,9 @@
 import json
 import struct
 
-import gguf
 import numpy as np
+
+import gguf
 
 WIDTH, FFN, HEAD, HEADS, KV_HEADS, VOCABULARY = 256, 96, 16, 4, 2, 48
 KEY_HEADS, VALUE_HEADS, STATE, EXPERTS = 2, 6, 16, 3
