@@ -10,6 +10,7 @@ static const kq_backend *const backends[] = {
 #ifdef KQ_WITH_CUDA
     &kq_cuda_backend,
 #endif
+    &kq_cpu_backend,
     &kq_ref_backend,
 };
 

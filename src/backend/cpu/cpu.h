@@ -1,0 +1,52 @@
+/* The CPU as a device. The files beside this one cut ops into items; a tier's kernels, in kernels/, do the items. */
+#pragma once
+
+#include "backend/backend.h"
+#include "backend/cpu/tier.h"
+
+typedef struct {
+    kq_device device;
+    const kq_tier *tier;
+    kq_pool *pool;
+    kq_kernel table[];
+} kq_cpu;
+
+static inline const kq_cpu *kq_cpu_of(const kq_device *device) { return (const kq_cpu *)device; }
+
+/* A tier as users name it. */
+typedef struct {
+    const char *name;
+    const kq_tier *tier;     /* NULL if this processor cannot run it */
+    const char *description; /* the instructions that it uses, or needs */
+} kq_tier_choice;
+
+/* By index from 0, the best first; false past the last. */
+bool kq_tier_at(size_t index, kq_tier_choice *choice);
+
+/* How many threads the affinity mask and the cgroup's quota can keep running. */
+int kq_usable_threads(void);
+/* `cores`, or fewer if the cgroups that the file `memberships` lists, under `mount`, have a lower quota. */
+int kq_cgroup_cores(const char *memberships, const char *mount, int cores);
+
+size_t kq_cpu_weight_bytes(const kq_device *device, const kq_weight *weight);
+kq_status kq_cpu_upload(kq_device *device, const kq_weight *weight, const kq_weight_part *part);
+kq_status kq_cpu_measure(kq_device *device, double *bytes_per_second, double *ops_per_second);
+
+size_t kq_cpu_matmul_workspace(const kq_cpu *cpu, const kq_matmul_op *op, const kq_limits *limits);
+size_t kq_cpu_attention_memory(const kq_attention_op *op, int context);
+size_t kq_cpu_attention_workspace(const kq_attention_op *op, const kq_limits *limits);
+
+typedef void kq_cpu_kernel(const kq_cpu *cpu, const kq_op *op, const kq_batch *batch, const kq_schedule *schedule);
+kq_cpu_kernel kq_cpu_matmul, kq_cpu_attention;
+
+/* Deals out a workspace. With no `base` it only adds up the sizes. */
+typedef struct {
+    uint8_t *base;
+    size_t used;
+} kq_carver;
+
+static inline void *kq_carve(kq_carver *carver, size_t count, size_t size) {
+    void *piece = carver->base ? carver->base + carver->used : NULL;
+    carver->used += KQ_ROUND_UP(count * size, KQ_ALIGNMENT);
+    return piece;
+}

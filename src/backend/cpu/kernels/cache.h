@@ -1,0 +1,143 @@
+/* The start of attention: queries, keys and values are normalized, rotated and made fixed-point, and the keys and
+ * values go into the cache.
+ *
+ * A word holds two codes that a dot multiplies together. A span's keys are [vector of positions][pair of channels],
+ * and its values are [vector of channels][pair of positions], so one tile kernel reads both. The units follow. */
+#pragma once
+
+#include "backend/attention_math.h"
+#include "backend/cpu/kernels/simd.h"
+
+typedef struct {
+    uint8_t *keys, *values;
+    float *key_units, *value_units;
+} cached_span;
+
+KQ_INLINE cached_span span_at(const kq_attention_job *job, uint8_t *cache, size_t position, size_t kv_head) {
+    uint8_t *keys = cache + (position / KQ_SPAN * job->op->kv_heads + kv_head) * job->span_bytes;
+    const size_t code_bytes = job->size * KQ_SPAN * sizeof(int16_t);
+    float *units = (float *)(keys + 2 * code_bytes);
+    return (cached_span){keys, keys + code_bytes, units, units + KQ_SPAN};
+}
+
+KQ_INLINE size_t sharing_heads(const kq_attention_op *op) { return (size_t)(op->heads / op->kv_heads); }
+
+/* The place of a token's first query for this KV head. */
+KQ_INLINE size_t first_query(const kq_attention_job *job, size_t token, size_t kv_head) {
+    return (kv_head * job->tokens + token) * sharing_heads(job->op);
+}
+
+KQ_INLINE const float *query_source(const kq_attention_op *op, size_t token, size_t head) {
+    return kq_row(op->query, token) + head * op->head_size * (op->gated ? 2 : 1);
+}
+
+/* For each rotated channel: its new value is x * cosine + partner * sine. */
+typedef struct {
+    size_t pairs;
+    float cosine[KQ_MAX_HEAD_SIZE + LANES], sine[KQ_MAX_HEAD_SIZE + LANES];
+} rotation;
+
+static void find_rotation(const kq_attention_op *op, uint32_t position, rotation *turn) {
+    const size_t pairs = turn->pairs = op->rope_steps ? (size_t)op->rope_steps->length : 0;
+    float cosine[KQ_MAX_HEAD_SIZE / 2], sine[KQ_MAX_HEAD_SIZE / 2];
+    for (size_t i = 0; i < pairs; i += LANES) {
+        const kq_lane phase = kq_lane_bits(load_some((const float *)op->rope_steps->data + i, pairs - i)) * position;
+        store_floats(cosine + i, kq_cosine(phase) * op->rope_gain);
+        store_floats(sine + i, kq_sine(phase) * op->rope_gain);
+    }
+    for (size_t i = 0; i < pairs; i++) {
+        const size_t at = op->rope_adjacent ? 2 * i : i, partner = op->rope_adjacent ? at + 1 : i + pairs;
+        turn->cosine[at] = turn->cosine[partner] = cosine[i];
+        turn->sine[at] = -sine[i];
+        turn->sine[partner] = sine[i];
+    }
+}
+
+KQ_INLINE void rotate(const kq_attention_op *op, const rotation *turn, float *x) {
+    const size_t pairs = turn->pairs;
+    float partners[KQ_MAX_HEAD_SIZE];
+    if (op->rope_adjacent) {
+        for (size_t i = 0; i < 2 * pairs; i += 2) {
+            uint64_t pair;
+            memcpy(&pair, x + i, sizeof pair);
+            pair = pair << 32 | pair >> 32;
+            memcpy(partners + i, &pair, sizeof pair);
+        }
+    } else {
+        memcpy(partners, x + pairs, pairs * sizeof *x);
+        memcpy(partners + pairs, x, pairs * sizeof *x);
+    }
+    for (size_t c = 0; c < 2 * pairs; c += LANES) {
+        const kq_float_lane old = load_floats(x + c);
+        const kq_float_lane turned =
+            old * load_floats(turn->cosine + c) + load_floats(partners + c) * load_floats(turn->sine + c);
+        store_floats(x + c, choose(first_lanes(2 * pairs - c), turned, old));
+    }
+}
+
+typedef enum { QUERY, KEY, VALUE } vector_role;
+
+/* Writes job->size codes and returns their unit. Clears *finite if the vector is not. */
+static float make_fixed(const kq_attention_job *job, vector_role role, const float *source, size_t kv_head,
+                        const rotation *turn, int16_t *codes, bool *finite) {
+    const kq_attention_op *op = job->op;
+    const size_t size = (size_t)op->head_size;
+    _Alignas(LINE) float x[KQ_MAX_HEAD_SIZE];
+    memcpy(x, source, size * sizeof *x);
+    if (role != VALUE) {
+        if (op->query_norm) rms_norm(x, size, role == QUERY ? op->query_norm : op->key_norm, op->epsilon);
+        rotate(op, turn, x);
+        for (size_t c = 0; op->balance && c < size; c += LANES) {
+            const kq_float_lane balance = load_some((const float *)op->balance->data + kv_head * size + c, size - c);
+            store_floats(x + c, role == QUERY ? load_floats(x + c) * balance : load_floats(x + c) / balance);
+        }
+    }
+    float squares = sum_of_squares(x, size);
+    const size_t kept = kq_is_finite(squares) ? size : 0;
+    if (!kept) *finite = false, squares = 0;
+    if (kept < job->size) memset(x + kept, 0, (job->size - kept) * sizeof *x);
+    kq_lane peaks = kq_lane_of(0);
+    for (size_t c = 0; c < job->size; c += LANES) peaks = signed_max(peaks, magnitude_bits(load_floats(x + c)));
+    const float largest = kq_float_of(reduce(signed_max, peaks));
+    const float unit = role == VALUE ? kq_value_unit(largest) : kq_query_key_unit(largest, squares);
+    for (size_t c = 0; c < job->size; c += LANES) store_halves(codes + c, nearest(load_floats(x + c) / unit));
+    return unit;
+}
+
+static void remember_head(const kq_attention_job *job, uint8_t *cache, size_t token, size_t position, size_t kv_head,
+                          const rotation *turn) {
+    const kq_attention_op *op = job->op;
+    const cached_span span = span_at(job, cache, position, kv_head);
+    const size_t at = position % KQ_SPAN, size = job->size, source = kv_head * op->head_size;
+    _Alignas(LINE) int16_t codes[KQ_MAX_HEAD_SIZE];
+    bool finite = true;
+
+    span.key_units[at] = make_fixed(job, KEY, kq_row(op->key, token) + source, kv_head, turn, codes, &finite);
+    uint8_t *key = span.keys + at / LANES * (size / 2) * LANE_BYTES + at % LANES * 4;
+    for (size_t pair = 0; pair < size / 2; pair++) memcpy(key + pair * LANE_BYTES, codes + 2 * pair, 4);
+
+    span.value_units[at] = make_fixed(job, VALUE, kq_row(op->value, token) + source, kv_head, turn, codes, &finite);
+    for (size_t c = 0; c < size; c += LANES) {
+        uint8_t *words = span.values + (c / LANES * (KQ_SPAN / 2) + at / 2) * LANE_BYTES;
+        store(words, at % 2 ? (load(words) & 0xffff) | load_halves(codes + c) << 16 : load_halves(codes + c));
+    }
+
+    const size_t heads = sharing_heads(op), first = first_query(job, token, kv_head);
+    for (size_t i = 0; i < heads; i++) {
+        const float *query = query_source(op, token, kv_head * heads + i);
+        const float unit = make_fixed(job, QUERY, query, kv_head, turn, job->queries + (first + i) * size, &finite);
+        job->logit_units[first + i] = kq_logit_unit(unit, op->scale);
+    }
+    for (size_t i = 0; !finite && i < heads; i++) job->logit_units[first + i] = kq_float_of(KQ_NAN_BITS);
+}
+
+static void remember(const void *argument, int item, void *scratch) {
+    const kq_attention_job *job = argument;
+    const kq_token_block block = job->blocks[item];
+    rotation *turn = memset(scratch, 0, sizeof *turn);
+    for (size_t i = 0; i < (size_t)block.count; i++) {
+        find_rotation(job->op, (uint32_t)(block.position + i), turn);
+        for (size_t kv_head = 0; kv_head < (size_t)job->op->kv_heads; kv_head++)
+            remember_head(job, block.cache, block.first + i, block.position + i, kv_head, turn);
+    }
+}

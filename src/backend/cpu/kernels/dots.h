@@ -1,0 +1,144 @@
+/* The arithmetic of a product: decoded codes, one weight row in each lane, times broadcast activations. The few-token
+ * kernels and the tile kernels are both made of these steps.
+ *
+ * Codes stay unsigned. The quantizer stores -offset * sum(activations) for each chain of words, and that seeds the
+ * chain's partial sum, so an offset costs no multiplication. Where partial sums have 16 bits they may wrap around on
+ * the way, and chains are short enough that the result fits. */
+#pragma once
+
+#include "backend/cpu/kernels/simd.h"
+#include "format/activation.h"
+#include "format/codec.h"
+
+enum {
+    SLAB_WORDS = 64,
+    SLAB_GROUPS = KQ_WIDE_BLOCK / KQ_GROUP,
+    GROUP_WORDS = KQ_GROUP / 4,
+    LEAST_SEEDED_CHAIN = PARTIAL_BITS == 16 ? 2 : 4,
+    MOST_TOKENS = KQ_MAX(TILE_TOKENS, FEW_TOKENS),
+};
+
+/* 256 quantized activations. */
+typedef struct {
+    _Alignas(LINE) uint32_t code[SLAB_WORDS];
+    union {
+        struct {
+            int16_t sum[2 * SLAB_GROUPS]; /* for each span, if the format has mins */
+            float d;
+        } wide;
+        struct {
+            float d[SLAB_GROUPS], sum[SLAB_GROUPS];
+        } narrow;
+    };
+    uint32_t seed[SLAB_WORDS / LEAST_SEEDED_CHAIN];
+} input_slab;
+
+/* All that the arithmetic needs to know of a quantized format. */
+typedef struct {
+    bool wide, has_min;
+    size_t span;  /* words that share a scale (wide) or a term (narrow): 4 or 8 */
+    size_t chain; /* words in a partial sum. With 1, codes are too large to be unsigned, and lose their offset first */
+} dot_shape;
+
+KQ_INLINE dot_shape shape_of(const kq_format *format) {
+    const bool wide = format->family == KQ_FAMILY_WIDE;
+    const size_t span = (size_t)(wide ? format->scale_span : format->term_span) / 4;
+    const int fitting = INT16_MAX / (2 * 127 * KQ_MAX(format->offset, format->max_code - format->offset));
+    const size_t longest = PARTIAL_BITS == 32 || fitting >= 8 ? 8 : fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
+    const size_t chain = KQ_MIN(span, longest);
+    return (dot_shape){wide, format->has_min, span, chain};
+}
+
+/* No format has both mins and an offset. */
+KQ_INLINE bool is_seeded(dot_shape shape) { return !shape.has_min && shape.chain > 1; }
+
+#ifdef HALF_PARTIALS
+KQ_INLINE kq_lane whole_sum(kq_lane partial) { return add_word_products(kq_lane_of(0), partial, kq_lane_of(0x10001)); }
+KQ_INLINE kq_lane scale_operand(kq_signed_lane scale) { return ((kq_lane)scale & 0xffff) | (kq_lane)scale << 16; }
+KQ_INLINE kq_lane add_scaled(kq_lane sum, kq_lane partial, kq_lane scale) {
+    return add_word_products(sum, partial, scale);
+}
+#else
+KQ_INLINE kq_lane add_partials(kq_lane a, kq_lane b) { return a + b; }
+KQ_INLINE kq_lane negate_partial(kq_lane x) { return -x; }
+KQ_INLINE kq_lane whole_sum(kq_lane partial) { return partial; }
+KQ_INLINE kq_lane scale_operand(kq_signed_lane scale) { return (kq_lane)scale; }
+KQ_INLINE kq_lane add_scaled(kq_lane sum, kq_lane partial, kq_lane scale) { return sum + partial * scale; }
+#endif
+
+KQ_INLINE kq_lane without_offset(kq_lane codes, int offset) {
+    return (codes + (uint32_t)(128 - offset) * 0x01010101u) ^ 0x80808080u;
+}
+
+KQ_INLINE kq_lane extend_chain(dot_shape shape, kq_lane partial, kq_lane codes, kq_lane activations) {
+#ifdef HALF_PARTIALS
+    if (shape.chain == 1) return signed_byte_products(codes, activations);
+#endif
+    (void)shape;
+    return add_byte_products(partial, codes, activations);
+}
+
+/* Operands of one span of `panels` panels, each array with the panel as its last index. */
+typedef struct {
+    const kq_lane *code;
+    const kq_lane *scale; /* a wide format's scale_operand, or the bits of a narrow one's d */
+    const kq_lane *dmin;  /* narrow */
+} span_weights;
+
+/* The sums of `tokens` by `panels` vectors: integers within a wide block, and a narrow format's floats. */
+typedef struct {
+    size_t tokens, panels;
+    kq_lane sum[MOST_TOKENS][TILE_PANELS];
+} register_tile;
+
+#define EACH_SUM(tile, t, p)     \
+    UNROLLED (t, (tile)->tokens) \
+        UNROLLED (p, (tile)->panels)
+
+KQ_INLINE void add_narrow_terms(dot_shape shape, register_tile *tile, span_weights weights,
+                                const input_slab *const *input, size_t group, kq_lane (*dots)[TILE_PANELS]) {
+    EACH_SUM (tile, t, p) {
+        const kq_float_lane d = kq_lane_float(weights.scale[p]), dot = to_floats(dots[t][p]);
+        const kq_float_lane input_d = broadcast_float(input[t]->narrow.d + group);
+        const kq_float_lane term = shape.has_min
+                                       ? kq_narrow_term_with_min(d, kq_lane_float(weights.dmin[p]), input_d, dot,
+                                                                 broadcast_float(input[t]->narrow.sum + group))
+                                       : kq_term(d, input_d, dot);
+        tile->sum[t][p] = kq_lane_bits(kq_lane_float(tile->sum[t][p]) + term);
+    }
+}
+
+/* Adds span `index` of a slab. */
+KQ_INLINE void add_span(dot_shape shape, register_tile *tile, span_weights weights, const input_slab *const *input,
+                        size_t index) {
+    /* A short chain is done in one go, so that its partial sum holds no register. */
+    const size_t burst = shape.chain <= 2 ? shape.chain : 1;
+    kq_lane partial[MOST_TOKENS][TILE_PANELS], dots[MOST_TOKENS][TILE_PANELS];
+    EACH_SUM (tile, t, p) partial[t][p] = dots[t][p] = kq_lane_of(0);
+    UNROLLED (step, shape.span / burst) {
+        const size_t word = step * burst;
+        const bool starts = word % shape.chain == 0, ends = (word + burst) % shape.chain == 0;
+        EACH_SUM (tile, t, p) {
+            const uint32_t *seed = input[t]->seed + index * (shape.span / shape.chain) + word / shape.chain;
+            const uint32_t *activations = input[t]->code + index * shape.span + word;
+            if (starts) partial[t][p] = is_seeded(shape) ? broadcast(seed) : kq_lane_of(0);
+            UNROLLED (i, burst)
+                partial[t][p] = extend_chain(shape, partial[t][p], weights.code[(word + i) * tile->panels + p],
+                                             broadcast(activations + i));
+            PIN(partial[t][p]);
+            if (!ends) continue;
+            kq_lane *total = shape.wide ? &tile->sum[t][p] : &dots[t][p];
+            *total =
+                shape.wide ? add_scaled(*total, partial[t][p], weights.scale[p]) : *total + whole_sum(partial[t][p]);
+            if (burst == shape.chain) PIN(*total);
+        }
+    }
+    if (!shape.wide) add_narrow_terms(shape, tile, weights, input, index * shape.span / GROUP_WORDS, dots);
+}
+
+KQ_INLINE kq_float_lane wide_term(dot_shape shape, kq_factors factors, const input_slab *input, kq_lane dot,
+                                  kq_lane mins) {
+    const kq_float_lane input_d = broadcast_float(&input->wide.d);
+    return shape.has_min ? kq_wide_term_with_min(factors.d, factors.dmin, input_d, to_floats(dot), to_floats(mins))
+                         : kq_term(factors.d, input_d, to_floats(dot));
+}

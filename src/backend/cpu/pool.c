@@ -1,0 +1,182 @@
+/* The thread pool. Each thread has a share of a job's items, takes them from the front, and then steals from the back
+ * of the others' shares. A waiting thread spins for about the gap between two jobs of a step, and then sleeps. */
+#include "backend/cpu/pool.h"
+
+#include "base/compiler.h"
+
+#include <fenv.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum {
+    APART = 128,      /* bytes between words that different threads write: processors fetch lines in pairs */
+    EAGER_NS = 20000, /* of spinning before the core is offered to other threads */
+    AWAKE_NS = 300000,
+};
+
+/* A counter that threads wait on. */
+typedef struct {
+    _Alignas(APART) atomic_uint count;
+    atomic_int sleepers;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+} event;
+
+typedef struct {
+    _Alignas(APART) _Atomic uint64_t unclaimed; /* first << 32 | end */
+    _Alignas(APART) kq_pool *pool;
+    pthread_t thread;
+} member;
+
+struct kq_pool {
+    event posted, finished; /* jobs; items */
+    /* Read only while holding a claim, which keeps the job from ending. */
+    _Alignas(APART) kq_task *task;
+    const void *job;
+    int threads;
+    char *scratch;
+    atomic_bool closing;
+    int started;
+    member members[];
+};
+
+int64_t kq_nanoseconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
+static void advance(event *e, unsigned steps) {
+    atomic_fetch_add(&e->count, steps);
+    if (!atomic_load(&e->sleepers)) return;
+    pthread_mutex_lock(&e->lock);
+    pthread_mutex_unlock(&e->lock);
+    pthread_cond_broadcast(&e->changed);
+}
+
+/* Returns the count once it is no longer `seen`. */
+static unsigned await_change(event *e, unsigned seen) {
+    unsigned count;
+    for (int64_t start = 0, waited = 0; waited < AWAKE_NS;) {
+        for (int spin = 0; spin < 64; spin++) {
+            if ((count = atomic_load_explicit(&e->count, memory_order_acquire)) != seen) return count;
+            relax();
+        }
+        if (waited > EAGER_NS) sched_yield();
+        if (!start) start = kq_nanoseconds();
+        waited = kq_nanoseconds() - start;
+    }
+    pthread_mutex_lock(&e->lock);
+    atomic_fetch_add(&e->sleepers, 1);
+    while ((count = atomic_load(&e->count)) == seen) pthread_cond_wait(&e->changed, &e->lock);
+    atomic_fetch_sub(&e->sleepers, 1);
+    pthread_mutex_unlock(&e->lock);
+    return count;
+}
+
+/* An item of this share, or -1. */
+static int claim(member *owner, bool from_front) {
+    uint64_t range = atomic_load_explicit(&owner->unclaimed, memory_order_relaxed);
+    for (;;) {
+        const int first = (int)(range >> 32), end = (int)(uint32_t)range;
+        if (first == end) return -1;
+        if (atomic_compare_exchange_weak(&owner->unclaimed, &range, from_front ? range + (1ull << 32) : range - 1))
+            return from_front ? first : end - 1;
+    }
+}
+
+static void take_part(kq_pool *pool, int self) {
+    void *scratch = pool->scratch + (size_t)self * KQ_SCRATCH_BYTES;
+    unsigned done = 0;
+    for (int i = 0, owner = self; i < pool->threads; i++, owner = owner + 1 < pool->threads ? owner + 1 : 0)
+        for (int item; (item = claim(&pool->members[owner], owner == self)) >= 0; done++)
+            pool->task(pool->job, item, scratch);
+    if (done) advance(&pool->finished, done);
+}
+
+static void *serve(void *argument) {
+    member *self = argument;
+    kq_pool *pool = self->pool;
+    fesetenv(FE_DFL_ENV); /* a thread inherits flush-to-zero from its maker */
+    for (unsigned seen = 0;;) {
+        seen = await_change(&pool->posted, seen);
+        if (atomic_load(&pool->closing)) return NULL;
+        take_part(pool, (int)(self - pool->members));
+    }
+}
+
+void kq_pool_run(kq_pool *pool, kq_task *task, const void *job, int items) {
+    if (items <= 1 || pool->threads == 1) {
+        for (int item = 0; item < items; item++) task(job, item, pool->scratch);
+        return;
+    }
+    unsigned finished = atomic_load_explicit(&pool->finished.count, memory_order_relaxed);
+    const unsigned goal = finished + (unsigned)items;
+    pool->task = task;
+    pool->job = job;
+    uint64_t first = 0;
+    for (int i = 0; i < pool->threads; i++) {
+        const uint64_t end = KQ_DIVIDE_UP((uint64_t)items * (i + 1), pool->threads);
+        atomic_store_explicit(&pool->members[i].unclaimed, first << 32 | end, memory_order_release);
+        first = end;
+    }
+    advance(&pool->posted, 1);
+    take_part(pool, 0);
+    while (finished != goal) finished = await_change(&pool->finished, finished);
+}
+
+/* Workers block every signal, which leaves the program's own threads to take them. */
+static int start_workers(kq_pool *pool) {
+    sigset_t all, callers;
+    sigfillset(&all);
+    sigdelset(&all, SIGSEGV); /* faults go to the thread that caused them */
+    sigdelset(&all, SIGBUS);
+    pthread_sigmask(SIG_SETMASK, &all, &callers);
+    int error = 0;
+    while (pool->started < pool->threads && !error) {
+        member *worker = &pool->members[pool->started];
+        worker->pool = pool;
+        error = pthread_create(&worker->thread, NULL, serve, worker);
+        pool->started += !error;
+    }
+    pthread_sigmask(SIG_SETMASK, &callers, NULL);
+    return error;
+}
+
+kq_status kq_pool_create(int threads, kq_pool **result) {
+    const size_t size = sizeof(kq_pool) + (size_t)threads * sizeof(member);
+    kq_pool *pool = aligned_alloc(APART, size + (size_t)threads * KQ_SCRATCH_BYTES);
+    if (!pool) return kq_out_of_memory();
+    memset(pool, 0, size);
+    pool->posted = pool->finished = (event){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+    pool->scratch = (char *)pool + size;
+    pool->threads = threads;
+    pool->started = 1;
+    const int error = start_workers(pool);
+    if (error) {
+        kq_pool_free(pool);
+        return kq_fail(KQ_ERROR_DEVICE, "cannot start %d threads: %s", threads, strerror(error));
+    }
+    *result = pool;
+    return KQ_OK;
+}
+
+void kq_pool_free(kq_pool *pool) {
+    atomic_store(&pool->closing, true);
+    advance(&pool->posted, 1);
+    for (int i = 1; i < pool->started; i++) pthread_join(pool->members[i].thread, NULL);
+    free(pool);
+}

@@ -1,0 +1,22 @@
+/* Threads that share out the items of one job at a time. A job ends when its items are done, whichever threads did
+ * them: nobody waits for a thread that has claimed nothing. */
+#pragma once
+
+#include "base/error.h"
+
+enum { KQ_SCRATCH_BYTES = 512 << 10 };
+
+typedef struct kq_pool kq_pool;
+
+/* `scratch` is the thread's own: KQ_SCRATCH_BYTES, aligned to a cache line, with any contents. */
+typedef void kq_task(const void *job, int item, void *scratch);
+
+/* The caller of kq_pool_run is one of the `threads`. */
+kq_status kq_pool_create(int threads, kq_pool **pool);
+void kq_pool_free(kq_pool *pool);
+
+/* Each thread starts on its own stretch of consecutive items, so that it reads one stream of memory. */
+void kq_pool_run(kq_pool *pool, kq_task *task, const void *job, int items);
+
+/* The monotonic clock. */
+int64_t kq_nanoseconds(void);

@@ -1,0 +1,62 @@
+/* Which tiers this processor runs. */
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+
+typedef enum { AVX2 = 1, AVX_VNNI = 2, AVX512_VNNI = 4, AVX512_VBMI = 8 } feature;
+
+extern const kq_tier kq_tier_scalar, kq_tier_avx2, kq_tier_avx2_vnni, kq_tier_avx512, kq_tier_avx512_vbmi;
+
+/* A name stands for the first of its rows that the processor has the features for. The plain names let a machine with
+ * the optional instructions test the code for machines without. */
+static const struct {
+    kq_tier_choice choice;
+    unsigned features;
+} builds[] = {
+#ifdef __x86_64__
+    {{"avx512", &kq_tier_avx512_vbmi, "AVX-512 with VNNI and VBMI"}, AVX2 | AVX512_VNNI | AVX512_VBMI},
+    {{"avx512", &kq_tier_avx512, "AVX-512 with VNNI"}, AVX2 | AVX512_VNNI},
+    {{"avx512-plain", &kq_tier_avx512, "AVX-512 with VNNI"}, AVX2 | AVX512_VNNI},
+    {{"avx2", &kq_tier_avx2_vnni, "AVX2 with FMA, F16C and AVX-VNNI"}, AVX2 | AVX_VNNI},
+    {{"avx2", &kq_tier_avx2, "AVX2 with FMA and F16C"}, AVX2},
+    {{"avx2-plain", &kq_tier_avx2, "AVX2 with FMA and F16C"}, AVX2},
+#endif
+    {{"scalar", &kq_tier_scalar, "portable C"}, 0},
+};
+
+#ifdef __x86_64__
+#include <cpuid.h>
+
+/* The builtin also asks whether the system saves the registers, but not every compiler's knows F16C and AVX-VNNI. */
+static unsigned processor_features(void) {
+    unsigned features = 0, a, b, c, d;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __get_cpuid(1, &a, &b, &c, &d) &&
+        c & bit_F16C)
+        features |= AVX2;
+    if (__get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1 << 4) features |= AVX_VNNI;
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni"))
+        features |= AVX512_VNNI;
+    if (__builtin_cpu_supports("avx512vbmi")) features |= AVX512_VBMI;
+    return features;
+}
+#else
+static unsigned processor_features(void) { return 0; }
+#endif
+
+bool kq_tier_at(size_t index, kq_tier_choice *choice) {
+    const unsigned features = processor_features();
+    /* Those that run come first, and then the others. */
+    for (int wanted = 1; wanted >= 0; wanted--)
+        for (size_t row = 0, end; row < KQ_COUNT(builds); row = end) {
+            for (end = row + 1; end < KQ_COUNT(builds) && !strcmp(builds[end].choice.name, builds[row].choice.name);)
+                end++;
+            while (row + 1 < end && builds[row].features & ~features) row++;
+            const bool runs = !(builds[row].features & ~features);
+            if (runs != wanted || index--) continue;
+            *choice = builds[row].choice;
+            if (!runs) choice->tier = NULL;
+            return true;
+        }
+    return false;
+}

@@ -1,0 +1,91 @@
+/* Repacks file blocks into the panels of layout.h. */
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/layout.h"
+#include "format/codecs.h"
+
+typedef struct {
+    const kq_weight *weight;
+    const kq_weight_part *part;
+    int lanes, items_per_expert;
+} upload_job;
+
+/* One row's block into its lane of a panel's block. */
+KQ_INLINE void pack_block(const kq_codec *codec, const uint8_t *from, uint8_t *to, size_t width, size_t lane) {
+    const kq_format *format = &codec->format;
+    const kq_block_layout at = kq_layout_of(format);
+    const size_t words = (size_t)format->words;
+    uint32_t nibbles = 0, pairs = 0;
+    for (size_t group = 0; group < (size_t)format->type.block_weights / KQ_GROUP; group++) {
+        kq_split split = {0};
+        codec->split(from, group, &split);
+        KQ_UNROLL
+        for (size_t i = 0; i < words; i++) memcpy(to + ((group * words + i) * width + lane) * 4, &split.word[i], 4);
+        uint32_t aux = split.aux;
+        if (format->aux_bits & 16) memcpy(to + at.halves * width + (group * width + lane) * 2, &aux, 2), aux >>= 16;
+        if (format->aux_bits & 8) to[(at.bytes + group) * width + lane] = (uint8_t)aux, aux >>= 8;
+        if (format->aux_bits & 4) nibbles |= (aux & 15) << 4 * group, aux >>= 4;
+        pairs |= (aux & 3) << 2 * group;
+    }
+    if (format->aux_bits & 4) memcpy(to + at.nibbles * width + lane * 4, &nibbles, 4);
+    if (format->aux_bits & 2) memcpy(to + at.pairs * width + lane * 2, &pairs, 2);
+    const uint32_t head = kq_split_head(codec, from);
+    memcpy(to + at.head * width + lane * format->head_bytes, &head, (size_t)format->head_bytes);
+}
+
+KQ_INLINE void pack_blocks(const kq_codec *codec, const uint8_t *from, uint8_t *to, size_t width, size_t row_bytes) {
+    for (size_t at = 0; at < row_bytes; at += (size_t)codec->format.type.block_bytes)
+        for (size_t lane = 0; lane < width; lane++)
+            pack_block(codec, from + lane * row_bytes + at, to + at * width, width, lane);
+}
+
+KQ_INLINE void pack_floats(size_t size, const uint8_t *from, uint8_t *to, size_t width, size_t row_bytes) {
+    enum { LINE = 64 }; /* taken whole, since rows a power of two apart evict each other's lines */
+    for (size_t line = 0; line < row_bytes; line += LINE)
+        for (size_t lane = 0; lane < width; lane++)
+            for (size_t at = line; at < KQ_MIN(row_bytes, line + LINE); at += size)
+                memcpy(to + at * width + lane * size, from + lane * row_bytes + at, size);
+}
+
+#define PACKER(name)                                                                                           \
+    static __attribute__((flatten, noinline)) void pack_##name(const uint8_t *from, uint8_t *to, size_t width, \
+                                                               size_t row_bytes) {                             \
+        pack_blocks(&kq_##name, from, to, width, row_bytes);                                                   \
+    }
+KQ_FORMATS(PACKER)
+
+static void pack_panel(const kq_format *format, const uint8_t *from, uint8_t *to, size_t width, size_t row_bytes) {
+#define PACK_IF_IT_IS(name) \
+    if (format->type.id == kq_##name.format.type.id) pack_##name(from, to, width, row_bytes);
+    KQ_FORMATS(PACK_IF_IT_IS)
+    if (format->family != KQ_FAMILY_FLOAT) return;
+    if (format->element == KQ_F32) pack_floats(4, from, to, width, row_bytes);
+    else pack_floats(2, from, to, width, row_bytes);
+}
+
+/* An item is KQ_UPLOAD_ROWS rows. */
+static void pack_rows(const void *argument, int item, void *scratch) {
+    (void)scratch;
+    const upload_job *job = argument;
+    const kq_weight_part *part = job->part;
+    const size_t row_bytes = kq_row_bytes(job->weight->format, job->weight->columns), rows = (size_t)part->rows;
+    const size_t expert = (size_t)(item / job->items_per_expert);
+    const size_t first = (size_t)(item % job->items_per_expert) * KQ_UPLOAD_ROWS;
+    for (size_t row = first; row < KQ_MIN(rows, first + KQ_UPLOAD_ROWS); row += (size_t)job->lanes)
+        pack_panel(job->weight->format, (const uint8_t *)part->blocks + (expert * rows + row) * row_bytes,
+                   kq_panel(job->weight, part->expert + expert, part->first_row + row),
+                   KQ_MIN((size_t)job->lanes, rows - row), row_bytes);
+}
+
+size_t kq_cpu_weight_bytes(const kq_device *device, const kq_weight *weight) {
+    const size_t overhang = weight->rows % kq_cpu_of(device)->tier->lanes ? KQ_PANEL_OVERHANG : 0;
+    return kq_row_bytes(weight->format, weight->columns) * weight->rows * weight->experts + overhang;
+}
+
+kq_status kq_cpu_upload(kq_device *device, const kq_weight *weight, const kq_weight_part *part) {
+    const kq_cpu *cpu = kq_cpu_of(device);
+    const upload_job job = {weight, part, cpu->tier->lanes, KQ_DIVIDE_UP(part->rows, KQ_UPLOAD_ROWS)};
+    kq_pool_run(cpu->pool, pack_rows, &job, job.items_per_expert * part->experts);
+    return KQ_OK;
+}
