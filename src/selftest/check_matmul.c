@@ -26,6 +26,7 @@ typedef struct {
     const int *counts;
     unsigned features;
     int products; /* 0 for 1 */
+    int distance; /* if not 0, the further products take the formats from this far on in the table */
     kq_element element;
     int experts, slots;
     int pool;                  /* 0 for DEFAULT_POOL */
@@ -37,11 +38,10 @@ enum { DEFAULT_POOL = 11, OTHER_TOKENS = 5, LAST_EXPERT_TOKENS = 4 };
 
 static const int all_counts[] = {1, 2, 3, 8, 9, 16, 17, 32, 33, 64, 65, 130, 300, 0};
 static const int some_counts[] = {1, 3, 8, 17, 65, 0};
-/* Singly, in pairs and together, these reach every kind of extreme row. */
-static const int extreme_counts[] = {1, 2, 3, 4, 6, 8, 8, 16, 33, 65, 0};
 
 #define SAMPLED .needs_all = KQ_PROCESSOR
 #define LARGE .needs = KQ_ACCELERATOR
+#define LARGE_SAMPLED LARGE, .needs_all = KQ_NO_DEVICE
 
 static const matmul_case cases[] = {
     {"", 37, 512, all_counts},
@@ -51,10 +51,9 @@ static const matmul_case cases[] = {
     {"", 531, 256, KQ_LIST(1, 5, 70), .pool = 5, SAMPLED},
     {"", 133, 17408, KQ_LIST(1, 2, 8, 16, 32, 65, 300), .pool = 3, LARGE},
     {"", 17003, 256, KQ_LIST(1, 8, 32, 130), .pool = 3, LARGE},
-    {", gate, norm", 4501, 1280, KQ_LIST(1, 8, 32, 512), GATE | NORM, .pool = 3, LARGE,
-     .needs_all = KQ_ACCELERATOR + 1},
-    {", extreme", 75, 512, extreme_counts, EXTREME, .pool = KQ_EXTREME_ROWS},
-    {", extreme, norm, gate", 21, 256, extreme_counts, EXTREME | NORM | GATE, .pool = KQ_EXTREME_ROWS, SAMPLED},
+    {", gate, norm", 4501, 1280, KQ_LIST(1, 8, 32, 512), GATE | NORM, .pool = 3, LARGE_SAMPLED},
+    {", extreme", 75, 512, some_counts, EXTREME, .pool = KQ_EXTREME_ROWS},
+    {", extreme, norm, gate", 21, 256, some_counts, EXTREME | NORM | GATE, .pool = KQ_EXTREME_ROWS, SAMPLED},
     {", norm", 37, 1280, some_counts, NORM, SAMPLED},
     {", norm", 5, 17408, KQ_LIST(1, 8, 33), NORM, .pool = 3, .needs_all = KQ_ACCELERATOR},
     {", bias, add", 70, 256, some_counts, BIAS | ADD, SAMPLED},
@@ -79,8 +78,8 @@ static const matmul_case cases[] = {
     {", 8 of 300 experts", 5, 256, KQ_LIST(1, 3, 40), .experts = 300, .slots = 8, .pool = 41, SAMPLED},
     {", 32 of 40 experts, bf16 input", 5, 256, KQ_LIST(1, 9), .element = KQ_BF16, .experts = 40, .slots = KQ_MAX_SLOTS,
      .needs_all = KQ_ACCELERATOR},
-    {", 8 of 64 experts, gate", 192, 512, KQ_LIST(1, 8, 32, 512), GATE, .experts = 64, .slots = 8, .pool = 19, LARGE,
-     .needs_all = KQ_ACCELERATOR + 1},
+    {", 8 of 64 experts, gate", 192, 512, KQ_LIST(1, 8, 32, 512), GATE, .experts = 64, .slots = 8, .pool = 19,
+     LARGE_SAMPLED},
 };
 
 /* Each format tries those that are whole blocks. */
@@ -131,7 +130,8 @@ static void add_product(kq_trial *trial, const kq_kernel *kernel, const matmul_c
     const int index = rig->op.matmul.product_count++, rows = index ? further_rows[index] : with->rows;
     const int columns = with->columns, experts = KQ_MAX(with->experts, 1);
     const bool mixed = with->features & MIXED, strides = with->features & STRIDES;
-    for (int i = 0; mixed && i < index; i++) kernel = partner(device, kernel, columns, i > 0);
+    const int steps = mixed && index ? index + KQ_MAX(with->distance - 1, 0) : 0;
+    for (int i = 0; i < steps; i++) kernel = partner(device, kernel, columns, i > 0 && !with->distance);
 
     kq_product *product = &rig->op.matmul.products[index];
     product->weight = kq_rig_weight(rig, kernel->format, columns, rows, experts);
@@ -159,6 +159,18 @@ static void check_last_expert(kq_trial *trial, const int *counts) {
         kq_check_batch(trial, label, OTHER_TOKENS + count, sources);
         if (!*counts) return;
     }
+}
+
+/* A back end may quantize in other code for each batch size, so each size meets every kind of row. */
+static void check_every_row_kind(kq_trial *trial, const int *counts) {
+    for (; *counts; counts++)
+        for (int first = 0; first < KQ_EXTREME_ROWS; first += *counts) {
+            int sources[KQ_TRIAL_TOKENS];
+            for (int i = 0; i < *counts; i++) sources[i] = (first + i) % KQ_EXTREME_ROWS;
+            char label[48];
+            snprintf(label, sizeof label, "%d token%s from kind %d", *counts, *counts == 1 ? "" : "s", first);
+            kq_check_batch(trial, label, *counts, sources);
+        }
 }
 
 static void check_case(kq_suite *suite, const kq_kernel *kernel, const matmul_case *with, size_t case_index) {
@@ -196,12 +208,24 @@ static void check_case(kq_suite *suite, const kq_kernel *kernel, const matmul_ca
     }
 
     if (features & LAST_EXPERT) check_last_expert(&trial, with->counts);
+    else if (features & EXTREME) check_every_row_kind(&trial, with->counts);
     else kq_check_counts(&trial, with->counts);
     kq_trial_end(&trial);
 }
 
+/* Formats may share one quantized input, so each is tried beside every other. */
+static void check_pairs(kq_suite *suite, const kq_kernel *kernel) {
+    for (int distance = 1; kq_format_at(distance); distance += KQ_MAX_PRODUCTS - 1) {
+        char name[48];
+        snprintf(name, sizeof name, ", beside the formats from %d on", distance);
+        const matmul_case with = {name, 5, 256, KQ_LIST(1, 9), MIXED, KQ_MAX_PRODUCTS, distance, .pool = 2, SAMPLED};
+        check_case(suite, kernel, &with, distance);
+    }
+}
+
 void kq_check_matmul(kq_suite *suite, const kq_kernel *kernel) {
     for (size_t i = 0; i < KQ_COUNT(cases); i++) check_case(suite, kernel, &cases[i], i);
+    check_pairs(suite, kernel);
     for (size_t i = 0; tail_columns[i]; i++) {
         const int columns = tail_columns[i];
         const matmul_case plain = {"", 19, columns, KQ_LIST(1, 3, 9, 65), .pool = 5, SAMPLED};

@@ -5,6 +5,7 @@
 
 #include "base/half.h"
 #include "base/random.h"
+#include "format/activation.h"
 
 static float power_of_two(int exponent) { return kq_float_of((uint32_t)(exponent + 127) << 23); }
 
@@ -20,7 +21,8 @@ static float extreme_element(kq_row_kind kind, int index, int place, float x) {
     case KQ_ROW_SUBNORMAL: return index % 8 ? 0 : x * 1e-39f; /* sparse, since they are slow */
     case KQ_ROW_OUTLIERS: return index % 61 == place % 61 ? x * 100 : x / 16;
     case KQ_ROW_ZERO_BLOCKS: return index / KQ_WIDE_BLOCK % 2 || index / KQ_GROUP % 3 == 1 ? x * 0 : x;
-    case KQ_ROW_SMALL: return x * power_of_two(-((index / KQ_GROUP * 7 + place) % 104));
+    case KQ_ROW_SMALL: return x * power_of_two(-((index / KQ_GROUP * 7 + place) % 40));
+    case KQ_ROW_THRESHOLD: return KQ_TINY * (index % KQ_GROUP ? x / 2 : index / KQ_WIDE_BLOCK % 2 ? 1 - 0x1p-24f : 1);
     case KQ_ROW_SUM_PAST_F16: return 4064;
     case KQ_ROW_SCALE_PAST_F16: return x * 127 * 0x1p18f;
     case KQ_ROW_HUGE: return x * 1e30f;

@@ -15,7 +15,8 @@ typedef enum {
     KQ_ROW_SUBNORMAL,
     KQ_ROW_OUTLIERS,
     KQ_ROW_ZERO_BLOCKS, /* with zeros of both signs */
-    KQ_ROW_SMALL,       /* each block has its own size, on either side of where blocks count as zero */
+    KQ_ROW_SMALL,       /* each group has its own size, many with factors that are subnormal or zero in f16 */
+    KQ_ROW_THRESHOLD,   /* blocks that peak at KQ_TINY, and just below it */
     KQ_MODERATE_ROWS,
     KQ_ROW_SUM_PAST_F16 = KQ_MODERATE_ROWS,
     KQ_ROW_SCALE_PAST_F16,

@@ -5,7 +5,7 @@
 #include "selftest/rig.h"
 
 /* How much work a device can do in a few seconds. */
-typedef enum { KQ_EMULATOR, KQ_PROCESSOR, KQ_ACCELERATOR } kq_device_class;
+typedef enum { KQ_EMULATOR, KQ_PROCESSOR, KQ_ACCELERATOR, KQ_NO_DEVICE } kq_device_class;
 
 /* One call of kq_selftest. */
 typedef struct {
