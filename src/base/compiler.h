@@ -13,17 +13,21 @@
 #define KQ_CONSTANT static const __attribute__((unused))
 #endif
 
+#define KQ_PRAGMA(text) _Pragma(#text)
 #if defined(__CUDACC__)
 #define KQ_UNROLL _Pragma("unroll")
-#define KQ_NO_UNROLL _Pragma("unroll 1")
+#define KQ_UNROLL_BY(n) KQ_PRAGMA(unroll n)
 #elif defined(__clang__)
 #define KQ_UNROLL _Pragma("clang loop unroll(full)")
-#define KQ_NO_UNROLL _Pragma("clang loop unroll(disable)")
+#define KQ_UNROLL_BY(n) KQ_PRAGMA(unroll n)
 #else
 #define KQ_UNROLL _Pragma("GCC unroll 64")
-#define KQ_NO_UNROLL _Pragma("GCC unroll 1")
+#define KQ_UNROLL_BY(n) KQ_PRAGMA(GCC unroll n)
 #endif
+#define KQ_NO_UNROLL KQ_UNROLL_BY(1)
 
+#define KQ_JOIN(a, b) KQ_JOIN_EXPANDED(a, b)
+#define KQ_JOIN_EXPANDED(a, b) a##b
 #define KQ_COUNT(array) (sizeof(array) / sizeof *(array))
 #define KQ_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define KQ_MAX(a, b) ((a) > (b) ? (a) : (b))

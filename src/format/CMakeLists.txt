@@ -10,7 +10,7 @@ if(NOT KQ_WITH_FORK_CODEBOOKS)
 endif()
 string(REGEX MATCHALL " X\\([a-z]+[0-9][a-z0-9_]*\\)" formats "${text}")
 list(TRANSFORM formats REPLACE " X\\((.*)\\)" "\\1")
-set(keepquant_formats ${formats} PARENT_SCOPE)
+set(keepquant_formats ${formats} CACHE INTERNAL "")
 
 foreach(format ${formats})
   string(APPEND includes "#include \"format/types/${format}.h\"\n")

@@ -1,17 +1,12 @@
 /* The ops that choose: experts, their mixture, and the likeliest token. */
+#include "backend/choose_math.h"
 #include "backend/ref/ref.h"
-#include "base/exact.h"
-
-/* Higher logits rank first, and lower indices among equals. */
-static uint64_t rank(const float *logits, int index) {
-    return (uint64_t)kq_order_key(logits[index]) << 32 | ~(uint32_t)index;
-}
 
 static int32_t best_up_to(const float *logits, int count, uint64_t bound) {
     uint64_t best = 0;
     for (int i = 0; i < count; i++)
-        if (rank(logits, i) <= bound) best = KQ_MAX(best, rank(logits, i));
-    return (int32_t) ~(uint32_t)best;
+        if (kq_rank(logits[i], i) <= bound) best = KQ_MAX(best, kq_rank(logits[i], i));
+    return kq_ranked_index(best);
 }
 
 void kq_ref_route(const kq_op *whole, const kq_batch *batch, void *workspace) {
@@ -24,9 +19,8 @@ void kq_ref_route(const kq_op *whole, const kq_batch *batch, void *workspace) {
         uint64_t bound = UINT64_MAX;
         for (int slot = 0; slot < op->slots; slot++) {
             ids[slot] = best_up_to(logits, op->logits->width, bound);
-            bound = rank(logits, ids[slot]) - 1;
-            /* A NaN or an infinity ranks first, and makes every weight NaN. */
-            weights[slot] = kq_exp(logits[ids[slot]] - logits[ids[0]]) + logits[ids[0]] * 0.0f;
+            bound = kq_rank(logits[ids[slot]], ids[slot]) - 1;
+            weights[slot] = kq_route_weight(logits[ids[slot]], logits[ids[0]]);
             sum += weights[slot];
         }
         for (int slot = 0; slot < op->slots; slot++) weights[slot] /= sum;

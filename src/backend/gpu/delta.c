@@ -1,0 +1,51 @@
+/* The delta op: its memory and its launches. */
+#include "backend/gpu/mixer_args.h"
+#include "backend/gpu/queue.h"
+
+static int all_heads(const kq_delta_op *op) { return 2 * op->key_heads + op->value_heads; }
+
+static size_t memory_bytes(const kq_op *whole, int context) {
+    (void)context;
+    const kq_delta_op *op = &whole->delta;
+    const size_t size = (size_t)op->head_size;
+    return sizeof(float) * (op->value_heads * (size * size + KQ_DELTA_GAINS) + KQ_CONV_TAPS * size * all_heads(op));
+}
+
+static size_t workspace_bytes(const kq_gpu *gpu, const kq_op *op, const kq_limits *limits) {
+    (void)gpu;
+    return sizeof(float) * limits->tokens * all_heads(&op->delta) * op->delta.head_size;
+}
+
+static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
+    const kq_delta_op *op = &whole->delta;
+    const int tokens = queue->batch->tokens, size = op->head_size, parts = size / KQ_DELTA_PART_ROWS;
+    const kq_delta_args args = {
+        .step = queue->step,
+        .qkv = kq_gpu_rows_of(op->qkv),
+        .gate = kq_gpu_rows_of(op->gate),
+        .alpha = kq_gpu_rows_of(op->alpha),
+        .beta = kq_gpu_rows_of(op->beta),
+        .output = kq_gpu_rows_of(op->output),
+        .memory = whole->memory,
+        .slot_bytes = whole->memory_stride,
+        .filter = op->filter->data,
+        .decay_rate = op->decay_rate->data,
+        .alpha_bias = op->alpha_bias->data,
+        .norm = op->norm->data,
+        .mixed = (float *)queue->workspace,
+        .epsilon = op->epsilon,
+        .tokens = tokens,
+        .key_heads = op->key_heads,
+        .value_heads = op->value_heads,
+        .head_size = size,
+    };
+    if (kq_is_decode(queue->batch)) return kq_gpu_launch(queue, KQ_KERNEL_delta_token, tokens * op->value_heads, 4 * size, 0, &args);
+
+    const int convolving = kq_blocks_for_warps(KQ_DIVIDE_UP(tokens, KQ_CONVOLVE_TOKENS) * all_heads(op), KQ_DELTA_THREADS);
+    KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_delta_convolve, convolving, KQ_DELTA_THREADS, 0, &args));
+    KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)(KQ_KERNEL_delta_run_32 + parts - 1), queue->batch->run_count * op->value_heads * parts,
+                         KQ_DELTA_PART_ROWS / KQ_DELTA_WARP_ROWS * KQ_WARP, 2 * 3 * KQ_DELTA_CHUNK * size * (int)sizeof(float), &args));
+    return kq_gpu_launch(queue, KQ_KERNEL_delta_finish, kq_blocks_for_warps(tokens * op->value_heads, KQ_DELTA_THREADS), KQ_DELTA_THREADS, 0, &args);
+}
+
+const kq_gpu_op kq_gpu_delta = {launch, workspace_bytes, memory_bytes};

@@ -1,0 +1,191 @@
+/* One step of a tile times up to KQ_GROUPS groups of eight activation rows, on tensor cores. */
+#pragma once
+
+#include "backend/gpu/kernels/jobs.h"
+#include "backend/gpu/kernels/planes.h"
+#include "format/activation.h"
+
+typedef struct {
+    int groups;                /* that have any rows */
+    uint32_t first[KQ_GROUPS]; /* for each group, the first record of row g */
+    int step, slabs;
+    /* Terms are stored, [term][group][lane], if there is a place for them, and otherwise added to the sums. */
+    kq_float_quad *terms;
+    float sums[KQ_GROUPS][4];
+} kq_batch_work;
+
+KQ_INLINE void kq_batch_take_job(kq_batch_work *work, const kq_matmul_args *args, kq_gpu_job job) {
+    work->groups = KQ_GROUPS == 1 ? 1 : KQ_DIVIDE_UP(job.count, KQ_TOKEN_GROUP);
+    KQ_UNROLL
+    for (int group = 0; group < KQ_GROUPS; group++)
+        work->first[group] =
+            (uint32_t)kq_input_row(&args->routing, job, group * KQ_TOKEN_GROUP + kq_lane_id() / 4) * args->input.steps;
+}
+
+KQ_INLINE const uint8_t *kq_record_of(const kq_matmul_args *args, const kq_batch_work *work, kq_family family,
+                                      uint32_t first) {
+    return args->records[family] + (size_t)(first + work->step) * kq_record_bytes(family);
+}
+
+/* The record of the lane's result column 0 or 1. */
+KQ_INLINE const uint8_t *kq_column_record(const kq_matmul_args *args, const kq_batch_work *work, kq_family family,
+                                          int group, int column) {
+    return kq_record_of(args, work, family, kq_shuffle(work->first[group], (kq_lane_id() % 4 * 2 + column) * 4));
+}
+
+KQ_INLINE void kq_emit(kq_batch_work *work, bool store, int term, int group, kq_float_quad terms) {
+    if (store) work->terms[(term * KQ_GROUPS + group) * KQ_WARP + kq_lane_id()] = terms;
+    KQ_UNROLL
+    for (int i = 0; i < 4; i++)
+        if (!store) work->sums[group][i] += terms.value[i];
+}
+
+KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, const uint32_t *codebooks,
+                                  const kq_matmul_args *args, kq_batch_work *work, bool store) {
+    const kq_format *format = &codec->format;
+    const int lane = kq_lane_id(), t = lane % 4;
+    int high_sums[KQ_GROUPS][4] = {{0}}, low_sums[KQ_GROUPS][4] = {{0}};
+    uint32_t mins[4];
+    kq_pair sums[KQ_GROUPS];
+    float d[KQ_GROUPS];
+    kq_quad codes[2][KQ_GROUPS]; /* each is loaded while the one before is multiplied */
+    KQ_UNROLL
+    for (int group = 0; group < KQ_GROUPS; group++) {
+        const uint8_t *record = kq_record_of(args, work, KQ_FAMILY_WIDE, work->first[group]);
+        codes[0][group] = ((const kq_quad *)record)[t];
+        d[group] = *(const float *)(record + KQ_RECORD_WIDE_D);
+        if (format->has_min) sums[group] = ((const kq_pair *)(record + KQ_RECORD_SUMS))[t];
+    }
+    kq_decoded decoded[2];
+    KQ_UNROLL
+    for (int k = 0; k < 8; k++) {
+        KQ_UNROLL
+        for (int group = 0; group < KQ_GROUPS; group++)
+            if (k % 2 == 0 && k < 6)
+                codes[(k / 2 + 1) % 2][group] =
+                    ((const kq_quad *)kq_record_of(args, work, KQ_FAMILY_WIDE, work->first[group]))[2 * k + 4 + t];
+        if (k % 4 == 0) {
+            kq_decode_wide(codec, chunk, codebooks, lane, k / 4, decoded);
+            if (format->has_min) kq_min_operands(decoded, mins + k / 2);
+        }
+        uint32_t high[4], low[4];
+        kq_split_planes(format, decoded, k % 4, high, low);
+        KQ_UNROLL
+        for (int group = 0; group < KQ_GROUPS; group++) {
+            const uint32_t *b = &codes[k / 2 % 2][group].word[k % 2 ? 2 : 0];
+            if (kq_has_high_plane(format)) kq_mma(high_sums[group], high, kq_high_plane_signed(format), b, true);
+            kq_mma(low_sums[group], low, kq_low_plane_signed(format), b, true);
+        }
+    }
+    const kq_factors factors[2] = {kq_wide_factors(codec, chunk, lane / 4 * 2), kq_wide_factors(codec, chunk, lane / 4 * 2 + 1)};
+    KQ_UNROLL
+    for (int group = 0; group < KQ_GROUPS; group++) {
+        if (group >= work->groups) break;
+        const float column_d[2] = {kq_shuffle_float(d[group], 8 * t), kq_shuffle_float(d[group], 8 * t + 4)};
+        float min_sums[4] = {0, 0, 0, 0};
+        if (format->has_min) kq_mma_whole_f16(min_sums, mins, sums[group].word);
+        kq_float_quad terms;
+        KQ_UNROLL
+        for (int i = 0; i < 4; i++) {
+            const kq_factors own = factors[i / 2];
+            const float dot = (float)kq_join_planes(format, high_sums[group][i], low_sums[group][i]);
+            terms.value[i] = format->has_min ? kq_wide_term_with_min(own.d, own.dmin, column_d[i % 2], dot, min_sums[i])
+                                             : kq_term(own.d, column_d[i % 2], dot);
+        }
+        kq_emit(work, store, 0, group, terms);
+    }
+}
+
+KQ_INLINE void kq_narrow_batch_step(const kq_codec *codec, const uint8_t *step, const kq_matmul_args *args,
+                                    kq_batch_work *work, bool store) {
+    const kq_format *format = &codec->format;
+    const int lane = kq_lane_id(), t = lane % 4, parts = kq_group_terms(format);
+    kq_quad next[KQ_GROUPS];
+    kq_float_pair d[KQ_GROUPS], sums[KQ_GROUPS]; /* lane t has those of slab t */
+    KQ_UNROLL
+    for (int group = 0; group < KQ_GROUPS; group++) {
+        const uint8_t *record = kq_record_of(args, work, KQ_FAMILY_NARROW, work->first[group]);
+        next[group] = ((const kq_quad *)record)[t];
+        d[group] = ((const kq_float_pair *)(record + KQ_RECORD_NARROW_D))[t];
+        if (format->has_min) sums[group] = ((const kq_float_pair *)(record + KQ_RECORD_NARROW_SUM))[t];
+    }
+    KQ_NO_UNROLL
+    for (int slab = 0; slab < work->slabs; slab++) {
+        kq_quad codes[KQ_GROUPS];
+        KQ_UNROLL
+        for (int group = 0; group < KQ_GROUPS; group++) {
+            codes[group] = next[group];
+            next[group] = ((const kq_quad *)kq_record_of(args, work, KQ_FAMILY_NARROW, work->first[group]))[4 * slab + 4 + t];
+        }
+        uint32_t code[8];
+        kq_decode_narrow(codec, step, lane, slab, code);
+        KQ_UNROLL
+        for (int term = 0; term < 4; term++) {
+            if (term >= 2 * parts) break;
+            const int within = term / parts, part = term % parts;
+            uint32_t a[4];
+            kq_narrow_operand(format, within ? code + 4 : code, part, a);
+            const kq_factors factors[2] = {kq_narrow_factors(codec, step, 2 * slab + within, part, lane / 4 * 2),
+                                           kq_narrow_factors(codec, step, 2 * slab + within, part, lane / 4 * 2 + 1)};
+            KQ_UNROLL
+            for (int group = 0; group < KQ_GROUPS; group++) {
+                int dots[4] = {0, 0, 0, 0};
+                kq_mma(dots, a, true, &codes[group].word[within ? 2 : 0], true);
+                kq_float_quad terms;
+                KQ_UNROLL
+                for (int column = 0; column < 2; column++) {
+                    const int holder = 8 * t + 4 * column + slab;
+                    const float column_d = kq_shuffle_float(d[group].value[within], holder);
+                    const float sum = format->has_min ? kq_shuffle_float(sums[group].value[within], holder) : 0;
+                    KQ_UNROLL
+                    for (int row = 0; row < 2; row++) {
+                        const float dot = (float)dots[2 * row + column];
+                        terms.value[2 * row + column] =
+                            format->has_min ? kq_narrow_term_with_min(factors[row].d, factors[row].dmin, column_d, dot, sum)
+                                            : kq_term(factors[row].d, column_d, dot);
+                    }
+                }
+                kq_emit(work, store, 2 * slab * parts + term, group, terms);
+            }
+        }
+    }
+}
+
+/* Floats have no exact tensor core, but keep its layout of results. The weights are in global memory. */
+KQ_INLINE void kq_float_batch_step(kq_element element, const uint8_t *tile, const kq_matmul_args *args,
+                                   kq_batch_work *work, bool store) {
+    const int columns = kq_piece_columns(element), pieces = KQ_SLAB / columns;
+    const kq_float_quad *x[KQ_GROUPS][2];
+    KQ_UNROLL
+    for (int i = 0; i < 2 * KQ_GROUPS; i++)
+        x[i / 2][i % 2] = (const kq_float_quad *)kq_column_record(args, work, KQ_FAMILY_FLOAT, i / 2, i % 2);
+    tile += kq_piece_at(work->step * KQ_STEP / columns, kq_lane_id() / 4 * 2);
+    KQ_NO_UNROLL
+    for (int slab = 0; slab < work->slabs; slab++) {
+        kq_float_quad terms[KQ_GROUPS] = {{{0}}};
+        KQ_UNROLL_BY(4)
+        for (int piece = slab * pieces; piece < (slab + 1) * pieces; piece++) {
+            const kq_quad weights[2] = {*(const kq_quad *)(tile + kq_piece_at(piece, 0)),
+                                        *(const kq_quad *)(tile + kq_piece_at(piece, 1))};
+            KQ_UNROLL
+            for (int at = 0; at < 4 * KQ_GROUPS; at++) {
+                const int quad = at / (2 * KQ_GROUPS), group = at / 2 % KQ_GROUPS, column = at % 2;
+                if (4 * quad >= columns) break;
+                const kq_float_quad four = x[group][column][piece * (columns / 4) + quad];
+                KQ_UNROLL
+                for (int i = 0; i < 8; i++) {
+                    float *sum = &terms[group].value[i % 2 * 2 + column];
+                    *sum = kq_fma(kq_piece_element(&weights[i % 2], element, 4 * quad + i / 2), four.value[i / 2], *sum);
+                }
+            }
+        }
+        KQ_UNROLL
+        for (int group = 0; group < KQ_GROUPS; group++) kq_emit(work, store, slab, group, terms[group]);
+    }
+}
+
+KQ_INLINE void kq_quantized_batch_step(const kq_codec *codec, const uint8_t *staged, const uint32_t *codebooks,
+                                       const kq_matmul_args *args, kq_batch_work *work, bool store) {
+    if (codec->format.family == KQ_FAMILY_WIDE) kq_wide_batch_step(codec, staged, codebooks, args, work, store);
+    else kq_narrow_batch_step(codec, staged, args, work, store);
+}

@@ -1,0 +1,120 @@
+/* The delta op: one kernel for runs of one token, and three for longer runs. */
+#include "backend/gpu/kernels/delta_steps.h"
+
+/* A block takes one value head of one token, with four threads for each channel. The first three quarters convolve a
+ * channel of its query, key or value. Only the token's own projections wait for the kernel before. */
+KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
+    KQ_SHARED float vectors[4][KQ_DELTA_MAX_SIZE]; /* query, key, value, output */
+    KQ_SHARED float scalars[2];                    /* the decayed gain, beta */
+    kq_release_next();
+    const int size = args->head_size, head = kq_block() % args->value_heads, warp = kq_warp_id();
+    const size_t token = (size_t)(kq_block() / args->value_heads);
+    const kq_gpu_entry entry = *kq_step_entry(args->step, (int)token);
+    const int kind = kq_thread() / size, within = kq_thread() % size, row = kq_first_state_row(warp);
+    const int channel = (KQ_MIN(kind, 2) * args->key_heads + (kind < 2 ? head % args->key_heads : head)) * size + within;
+    float *state = kq_delta_state(args, entry.slot, head), *gains = kq_delta_gains(args, entry.slot, head);
+
+    const kq_float_quad taps = ((const kq_float_quad *)args->filter)[channel], norm = kq_load_four(args->norm, size);
+    float inputs[KQ_CONV_TAPS];
+    KQ_UNROLL
+    for (int i = 0; i < KQ_CONV_TAPS - 1; i++) {
+        const int position = entry.position - (KQ_CONV_TAPS - 1) + i;
+        inputs[i] = position >= 0 ? kq_delta_history(args, entry.slot, position)[channel] : 0;
+    }
+    const float old_gain = entry.position ? gains[0] : 1, bias = args->alpha_bias[head], decay_rate = args->decay_rate[head];
+    kq_state_rows rows = kq_load_state(state, size, row, entry.position == 0);
+    kq_await_previous();
+
+    const kq_float_quad gate = kq_load_four(kq_row(args->gate, token) + (size_t)head * size, size);
+    if (kind < 3) {
+        inputs[KQ_CONV_TAPS - 1] = kq_row(args->qkv, token)[channel];
+        vectors[kind][within] = kq_convolve(inputs, taps.value);
+        if (kind == 2 || head < args->key_heads) kq_delta_history(args, entry.slot, entry.position)[channel] = inputs[KQ_CONV_TAPS - 1];
+    } else if (within == 0) {
+        const float alpha = kq_row(args->alpha, token)[head], beta = kq_row(args->beta, token)[head];
+        scalars[0] = old_gain * kq_decay(alpha, bias, decay_rate);
+        scalars[1] = kq_sigmoid(beta);
+    }
+    kq_sync_block();
+
+    kq_chain chains[2];
+    KQ_UNROLL
+    for (int which = 0; which < 2; which++) {
+        const float factor = kq_l2_factor(kq_sum_of_squares(kq_load_four(vectors[which], size).value, 4), args->epsilon);
+        kq_load_chain(vectors[which], size, chains[which].quad);
+        KQ_EACH_ELEMENT(i, size) if (i % 2) KQ_CHAIN_ELEMENT(chains + which, i) *= factor;
+    }
+    float gain = scalars[0];
+    if (gain < KQ_LEAST_GAIN) kq_fold_state(&rows, size, gain), gain = 1;
+    const float dot = kq_delta_update(&rows, size, &chains[0], &chains[1], *(const kq_float_pair *)&vectors[2][row], gain, scalars[1] / gain);
+    if (kq_lane_id() % KQ_DELTA_CHAINS < 2) vectors[3][row + kq_lane_id() % 2] = dot * kq_output_gain(gain, size);
+    kq_sync_block();
+    if (warp == 0)
+        kq_store_four(kq_row(args->output, token) + (size_t)head * size, size, kq_gated_norm(args, kq_load_four(vectors[3], size), norm, gate));
+    kq_store_state(state, size, row, &rows);
+    if (kq_thread() < KQ_DELTA_GAINS) gains[kq_thread()] = gain;
+}
+
+KQ_INLINE float *mixed_at(const kq_delta_args *args, int head, int token) {
+    return args->mixed + ((size_t)head * args->tokens + token) * args->head_size;
+}
+
+/* A warp convolves one head of KQ_CONVOLVE_TOKENS tokens, and normalizes it if it is a query or key. */
+KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 1) {
+    const int size = args->head_size, heads = 2 * args->key_heads + args->value_heads;
+    const int item = kq_block() * kq_warps() + kq_warp_id(), head = item % heads, first = item / heads * KQ_CONVOLVE_TOKENS;
+    const size_t channel = (size_t)head * size;
+    kq_float_quad taps[4], window[KQ_CONV_TAPS] = {{{0}}};
+    KQ_UNROLL
+    for (int i = 0; i < 4; i++) taps[i] = ((const kq_float_quad *)args->filter)[channel + KQ_MIN(4 * kq_lane_id(), size - 4) + i];
+    kq_begin();
+    if (first >= args->tokens) return;
+
+    kq_float_quad next = kq_load_four(kq_row(args->qkv, (size_t)first) + channel, size);
+    for (int token = first, slot = -1; token < KQ_MIN(first + KQ_CONVOLVE_TOKENS, args->tokens); token++) {
+        const kq_gpu_entry *entry = kq_step_entry(args->step, token);
+        KQ_UNROLL
+        for (int i = 0; i < KQ_CONV_TAPS - 1; i++) {
+            const int back = KQ_CONV_TAPS - 1 - i, position = entry->position - back;
+            window[i] = window[i + 1];
+            if (entry->slot == slot) continue;
+            const bool in_batch = token >= back && entry[-back].slot == entry->slot;
+            const float *source = in_batch ? kq_row(args->qkv, (size_t)(token - back)) : kq_delta_history(args, entry->slot, position);
+            window[i] = kq_load_four(source + channel, position >= 0 ? size : 0);
+        }
+        slot = entry->slot;
+        window[KQ_CONV_TAPS - 1] = next;
+        if (token + 1 < args->tokens) next = kq_load_four(kq_row(args->qkv, (size_t)token + 1) + channel, size);
+
+        kq_float_quad mixed;
+        KQ_UNROLL
+        for (int i = 0; i < 4; i++) {
+            const float inputs[KQ_CONV_TAPS] = {window[0].value[i], window[1].value[i], window[2].value[i], window[3].value[i]};
+            mixed.value[i] = kq_convolve(inputs, taps[i].value);
+        }
+        if (head < 2 * args->key_heads) {
+            const float factor = kq_l2_factor(kq_sum_of_squares(mixed.value, 4), args->epsilon);
+            KQ_UNROLL
+            for (int i = 0; i < 4; i++) mixed.value[i] *= factor;
+        }
+        kq_store_four(mixed_at(args, head, token), size, mixed);
+    }
+}
+
+/* A warp normalizes and gates one value head of one token. The last tokens of a run also become its history. */
+KQ_KERNEL(kq_delta_finish, kq_delta_args, KQ_DELTA_THREADS, 1) {
+    const int size = args->head_size, item = kq_block() * kq_warps() + kq_warp_id();
+    const int head = item % args->value_heads, token = item / args->value_heads;
+    const kq_float_quad norm = kq_load_four(args->norm, size);
+    kq_begin();
+    if (token >= args->tokens) return;
+    float *output = kq_row(args->output, (size_t)token) + (size_t)head * size;
+    const kq_float_quad gate = kq_load_four(kq_row(args->gate, (size_t)token) + (size_t)head * size, size);
+    kq_store_four(output, size, kq_gated_norm(args, kq_load_four(output, size), norm, gate));
+
+    const kq_gpu_entry *entry = kq_step_entry(args->step, token);
+    if (token + KQ_CONV_TAPS - 1 < args->tokens && entry[KQ_CONV_TAPS - 1].slot == entry->slot) return;
+    for (int channel = head * size; channel < kq_delta_channels(args); channel += args->value_heads * size)
+        kq_store_four(kq_delta_history(args, entry->slot, entry->position) + channel, size,
+                      kq_load_four(kq_row(args->qkv, (size_t)token) + channel, size));
+}

@@ -1,0 +1,131 @@
+/* The primitives that only Hopper has: products by a warpgroup of four warps, which run behind the code that asked for
+ * them. KQ_HOPPER_PRIMITIVES names another header that defines the same. */
+#pragma once
+
+#include "backend/gpu/kernels/primitives.h"
+
+enum { KQ_WARPGROUP = 4 * KQ_WARP, KQ_CORE_MATRIX_BYTES = 128 };
+
+/* An operand in shared memory: core matrices of 8 rows by 16 bytes, consecutive along a row, with `stride` bytes from
+ * one 8 rows to the next. Product `k` takes bytes 32k to 32k + 31 of each row. */
+KQ_INLINE uint64_t kq_operand(uint32_t address, int stride, int k) {
+    return (uint64_t)(stride / 16) << 32 | (address / 16 + (k * 2 * KQ_CORE_MATRIX_BYTES / 16 + (KQ_CORE_MATRIX_BYTES / 16 << 16)));
+}
+
+#ifdef KQ_HOPPER_PRIMITIVES
+#include KQ_HOPPER_PRIMITIVES
+#else
+
+/* clang-format off */
+#define KQ_4(how, x, i) how(x[i]), how(x[i + 1]), how(x[i + 2]), how(x[i + 3])
+#define KQ_16(how, x, i) KQ_4(how, x, i), KQ_4(how, x, i + 4), KQ_4(how, x, i + 8), KQ_4(how, x, i + 12)
+#define KQ_32(how, x, i) KQ_16(how, x, i), KQ_16(how, x, i + 16)
+#define KQ_LIST_16 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define KQ_LIST_32 KQ_LIST_16 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define KQ_LIST_64 KQ_LIST_32 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47" \
+                              ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define KQ_WGMMA "wgmma.mma_async.sync.aligned.m64n"
+
+#define KQ_FROM_REGISTERS(kind, how, tail)                                                             \
+    if (n == 32)                                                                                       \
+        asm volatile(KQ_WGMMA "32" kind " {" KQ_LIST_16 "}, {%16,%17,%18,%19}, %20, " tail ";"         \
+                     : KQ_16(how, c, 0) : KQ_4("r", a, 0), "l"(b));                                    \
+    else if (n == 64)                                                                                  \
+        asm volatile(KQ_WGMMA "64" kind " {" KQ_LIST_32 "}, {%32,%33,%34,%35}, %36, " tail ";"         \
+                     : KQ_32(how, c, 0) : KQ_4("r", a, 0), "l"(b));                                    \
+    else                                                                                               \
+        asm volatile(KQ_WGMMA "128" kind " {" KQ_LIST_64 "}, {%64,%65,%66,%67}, %68, " tail ";"        \
+                     : KQ_32(how, c, 0), KQ_32(how, c, 32) : KQ_4("r", a, 0), "l"(b))
+
+#define KQ_FROM_SHARED(kind, how, tail)                                                                \
+    asm volatile(KQ_WGMMA "128" kind " {" KQ_LIST_64 "}, %64, %65, " tail ";"                          \
+                 : KQ_32(how, c, 0), KQ_32(how, c, 32) : "l"(a), "l"(b))
+
+#define KQ_ADD_OR_SET(form, types) \
+    if (add) { form("k32.s32." types, "+r", "1"); } else { form("k32.s32." types, "=r", "0"); }
+
+#define KQ_BY_SIGNS(form)                                             \
+    if (a_signed && b_signed) { KQ_ADD_OR_SET(form, "s8.s8") }        \
+    else if (a_signed) { KQ_ADD_OR_SET(form, "s8.u8") }               \
+    else if (b_signed) { KQ_ADD_OR_SET(form, "u8.s8") }               \
+    else { KQ_ADD_OR_SET(form, "u8.u8") }
+/* clang-format on */
+
+/* C (+)= A B over bytes, 64 x 32 by 32 x n, for n of 32, 64 or 128. Each warp has 16 rows, and its a and each four of c
+ * are as for kq_mma. */
+KQ_INLINE void kq_wgmma(int *c, int n, const uint32_t a[4], bool a_signed, uint64_t b, bool b_signed, bool add) {
+    KQ_BY_SIGNS(KQ_FROM_REGISTERS)
+}
+
+/* The same for n = 128, with A in shared memory too. */
+KQ_INLINE void kq_wgmma_shared(int *c, uint64_t a, bool a_signed, uint64_t b, bool b_signed, bool add) {
+    KQ_BY_SIGNS(KQ_FROM_SHARED)
+}
+
+/* C = A B, as kq_mma_whole_f16. */
+KQ_INLINE void kq_wgmma_whole_f16(float *c, int n, const uint32_t a[4], uint64_t b) {
+    KQ_FROM_REGISTERS("k16.f32.f16.f16", "=f", "0, 1, 1, 0");
+}
+
+/* Products come in batches between these two. kq_wgmma_wait leaves at most 0 or 1 batches running. */
+KQ_INLINE void kq_wgmma_begin(void) { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+KQ_INLINE void kq_wgmma_commit(void) { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+KQ_INLINE void kq_wgmma_wait(int running) {
+    if (running) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+    else asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+/* Keeps the compiler from moving work on these registers across a begin or a wait. */
+KQ_INLINE void kq_pin(void *registers, int count) {
+    KQ_UNROLL
+    for (int i = 0; i < 128; i++)
+        if (i < count) asm volatile("" : "+r"(((uint32_t *)registers)[i])::"memory");
+}
+
+KQ_INLINE void kq_pin_floats(float *registers, int count) {
+    KQ_UNROLL
+    for (int i = 0; i < 128; i++)
+        if (i < count) asm volatile("" : "+f"(registers[i])::"memory");
+}
+
+/* After ordinary stores to shared memory that a product will read, and before the block synchronizes. */
+KQ_INLINE void kq_publish_operands(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/* A warp arrives at a barrier, as with a copy of no bytes. */
+KQ_INLINE void kq_barrier_arrive(kq_barrier *barrier) {
+    kq_sync_warp();
+    if (kq_lane_id() == 0)
+        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(kq_shared_address(barrier)) : "memory");
+}
+
+/* Two warpgroups take turns: one awaits turn 0 or 1, and the other gives it. */
+KQ_INLINE void kq_await_turn(int turn) { asm volatile("bar.sync %0, 256;" ::"r"(1 + turn) : "memory"); }
+KQ_INLINE void kq_give_turn(int turn) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + turn) : "memory"); }
+
+/* Of three warpgroups, one gives up its registers to the other two. */
+KQ_INLINE void kq_give_registers(void) { asm volatile("setmaxnreg.dec.sync.aligned.u32 24;"); }
+KQ_INLINE void kq_take_registers(void) { asm volatile("setmaxnreg.inc.sync.aligned.u32 240;"); }
+
+/* A warp hands what it has written to global memory to a warp of another block. */
+KQ_INLINE void kq_raise_flag(int32_t *flag, int value) {
+    __threadfence();
+    kq_sync_warp();
+    if (kq_lane_id() == 0) asm volatile("st.release.gpu.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
+}
+
+/* The block that raises the flag must be known to have started, or this could wait for ever on a busy GPU. */
+KQ_INLINE void kq_await_flag(const int32_t *flag, int value) {
+    int seen;
+    do asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
+    while (seen != value);
+    kq_sync_warp();
+}
+
+#endif
+
+/* Numbers the blocks in the order in which they start. `counter` starts at zero. It synchronizes the block. */
+KQ_INLINE int kq_take_ticket(int32_t *counter, int32_t *shared) {
+    if (kq_thread() == 0) *shared = kq_atomic_add(counter, 1);
+    kq_sync_block();
+    return kq_shuffle_int(*shared, 0);
+}

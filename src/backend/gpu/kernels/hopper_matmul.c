@@ -1,0 +1,188 @@
+/* Products of many tokens on Hopper. It is compiled once for each KQ_FORMAT.
+ *
+ * Each block stays on its multiprocessor, and takes patches of 128 rows by n tokens: one warp fetches, and two
+ * warpgroups multiply. The last patches are cut along the columns so that all blocks finish together. A cut keeps the
+ * order of additions: a block does the head of a patch first and hands over the sums; the next block does its tail last. */
+#include "backend/gpu/kernels/hopper_step.h"
+#include "backend/gpu/kernels/jobs.h"
+
+#define CODEC (&KQ_JOIN(kq_, KQ_FORMAT))
+#define FORMAT (&CODEC->format)
+
+enum { BAND = 8, BARRIER_BYTES = 256, MAX_STAGES = 8 };
+
+typedef struct {
+    int panel, token, first_step, end_step;
+} piece;
+
+KQ_INLINE int margin_bytes(int n) { return FORMAT->family == KQ_FAMILY_WIDE ? 4 * n : FORMAT->has_min ? 32 * n : 0; }
+KQ_INLINE int margin_at(int n) { return n / KQ_BUNDLE_ROWS * KQ_BUNDLE_BYTES; }
+KQ_INLINE int weights_at(int n) { return margin_at(n) + margin_bytes(n); }
+KQ_INLINE int stage_bytes(int n) { return weights_at(n) + KQ_PANEL_TILES * kq_tile_bytes(FORMAT, KQ_STEP); }
+KQ_INLINE int stages_at(void) { return BARRIER_BYTES + 4 * FORMAT->codebook_entries; }
+KQ_INLINE int stage_count(int n) { return KQ_MIN((KQ_HOPPER_SHARED - stages_at()) / stage_bytes(n), MAX_STAGES); }
+
+KQ_INLINE uint8_t *stage_at(int n, int index) { return kq_shared() + (stages_at() + index * stage_bytes(n)); }
+KQ_INLINE kq_barrier *filled(int index) { return (kq_barrier *)kq_shared() + index; }
+KQ_INLINE kq_barrier *emptied(int index) { return filled(MAX_STAGES + index); }
+
+/* The block's piece `index`; false past its last. */
+KQ_INLINE bool find_piece(const kq_hopper_args *args, int n, int block, int index, piece *found) {
+    const int blocks = kq_blocks(), columns = KQ_DIVIDE_UP(args->tokens, n), patches = args->panels * columns;
+    const int whole_waves = patches / blocks - (patches % blocks != 0), steps = args->steps;
+    int patch = index * blocks + block;
+    found->first_step = 0, found->end_step = steps;
+    if (index >= whole_waves) {
+        const int total = (patches - whole_waves * blocks) * steps;
+        const int begin = total * block / blocks, end = total * (block + 1) / blocks;
+        patch = (end - 1) / steps - (index - whole_waves);
+        if (begin == end || (patch + 1) * steps <= begin) return false;
+        found->first_step = KQ_MAX(begin - patch * steps, 0), found->end_step = KQ_MIN(end - patch * steps, steps);
+        patch += whole_waves * blocks;
+    }
+    /* Bands of tokens keep their activations in the L2 cache while the weights pass. */
+    const int band = patch / (BAND * args->panels), within = patch - band * BAND * args->panels;
+    const int width = KQ_MIN(BAND, columns - BAND * band);
+    found->panel = within / width, found->token = (BAND * band + within % width) * n;
+    return true;
+}
+
+KQ_INLINE const kq_hopper_product *product_of(const kq_hopper_args *args, int panel) {
+    int index = 0;
+    KQ_UNROLL
+    for (int i = 1; i < KQ_GPU_PRODUCTS; i++) index += i < args->product_count && panel >= args->products[i].first_panel;
+    return &args->products[index];
+}
+
+KQ_INLINE void produce(const kq_hopper_args *args, int n, int block) {
+    const int step_bytes = kq_tile_bytes(FORMAT, KQ_STEP);
+    int index = 0, parity = 1;
+    piece work;
+    for (int i = 0; find_piece(args, n, block, i, &work); i++) {
+        const kq_hopper_product *product = product_of(args, work.panel);
+        const int first_tile = (work.panel - product->first_panel) * KQ_PANEL_TILES;
+        const int tiles = KQ_DIVIDE_UP(product->rows, KQ_TILE_ROWS) - first_tile, part = work.token % KQ_SHEET_ROWS / n;
+        const uint8_t *sheet = args->sheets + (size_t)(work.token / KQ_SHEET_ROWS * args->steps + work.first_step) * KQ_SHEET_BYTES;
+        const uint8_t *weights = product->data + (size_t)(first_tile * args->steps + work.first_step) * step_bytes;
+        KQ_NO_UNROLL
+        for (int left = work.end_step - work.first_step; left > 0; left--, sheet += KQ_SHEET_BYTES, weights += step_bytes) {
+            uint8_t *stage = stage_at(n, index);
+            kq_barrier_wait(emptied(index), parity);
+            kq_copy_start(filled(index), stage, sheet + (size_t)(part * margin_at(n)), margin_at(n), false);
+            kq_copy_start(filled(index), stage + margin_at(n), sheet + (KQ_SHEET_MARGIN + part * margin_bytes(n)),
+                          margin_bytes(n), false);
+            KQ_NO_UNROLL
+            for (int tile = 0; tile < KQ_PANEL_TILES; tile++)
+                kq_copy_start(filled(index), stage + (weights_at(n) + tile * step_bytes),
+                              weights + (size_t)(tile * args->steps) * step_bytes, tile < tiles ? step_bytes : 0, false);
+            if (++index == stage_count(n)) index = 0, parity ^= 1;
+        }
+    }
+}
+
+/* The lane's rows are `row` and the next. `token` is its first. */
+KQ_INLINE void finish(const kq_hopper_args *args, const kq_hopper_product *product, int n, int row, int token,
+                      float *sums) {
+    enum { AT_ONCE = 16 }; /* loads in flight */
+    if (row >= product->rows) return;
+    const int tokens = args->tokens - token;
+    const size_t stride = product->output.stride / 2;
+    kq_float_pair *output = (kq_float_pair *)(kq_row(product->output, (size_t)token) + row);
+    if (product->bias) {
+        const kq_float_pair bias = *(const kq_float_pair *)(product->bias + row);
+        KQ_UNROLL
+        for (int j = 0; j < KQ_MAX_SUMS; j++)
+            if (j < n / 2) sums[j] += bias.value[j / 2 % 2];
+    }
+    KQ_UNROLL
+    for (int first = 0; first < KQ_MAX_SUMS / 2; first += AT_ONCE) {
+        if (first >= n / 4) break;
+        kq_float_pair old[AT_ONCE] = {{{0}}};
+        KQ_UNROLL
+        for (int i = 0; i < AT_ONCE; i++) {
+            const int column = (first + i) / 2 * 8 + i % 2;
+            if (first + i < n / 4 && product->ending != KQ_END_STORE && column < tokens) old[i] = output[column * stride];
+        }
+        KQ_UNROLL
+        for (int ending = KQ_END_ADD; ending <= KQ_END_GATE; ending++) {
+            if (product->ending != ending) continue;
+            KQ_UNROLL
+            for (int i = 0; i < 2 * AT_ONCE; i++) {
+                const int j = 2 * first + i;
+                const float before = old[i / 4 * 2 + i % 2].value[i / 2 % 2];
+                if (j < n / 2) sums[j] = ending == KQ_END_ADD ? before + sums[j] : kq_silu(before) * sums[j];
+            }
+        }
+        KQ_UNROLL
+        for (int i = first; i < first + AT_ONCE; i++) {
+            const int column = i / 2 * 8 + i % 2, j = i / 2 * 4 + i % 2;
+            if (i >= n / 4 || column >= tokens) continue;
+            const kq_float_pair pair = {{sums[j], sums[j + 2]}};
+            output[column * stride] = pair;
+        }
+    }
+}
+
+KQ_INLINE void hand_over(const kq_hopper_args *args, int n, int block, float *sums, bool receive) {
+    int32_t *flag = args->flags + (1 + block * KQ_PANEL_TILES + kq_warp_id());
+    kq_float_quad *kept = (kq_float_quad *)(args->handover + (size_t)block * KQ_HANDOVER_FLOATS) + kq_thread();
+    if (receive) kq_await_flag(flag, 1);
+    KQ_UNROLL
+    for (int j = 0; j < KQ_MAX_SUMS; j += 4, kept += KQ_HOPPER_CONSUMERS) {
+        if (j >= n / 2) break;
+        kq_float_quad four = {{sums[j], sums[j + 1], sums[j + 2], sums[j + 3]}};
+        if (receive) four = *kept;
+        else *kept = four;
+        sums[j] = four.value[0], sums[j + 1] = four.value[1], sums[j + 2] = four.value[2], sums[j + 3] = four.value[3];
+    }
+    if (!receive) kq_raise_flag(flag, 1);
+}
+
+KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint32_t *codebooks) {
+    const int warp = kq_warp_id(), lane = kq_lane_id();
+    if (kq_takes_turns(FORMAT, n) && warp >= 4) kq_give_turn(0);
+    unsigned count = 0;
+    piece work;
+    for (int i = 0; find_piece(args, n, block, i, &work); i++) {
+        float sums[KQ_MAX_SUMS] = {0};
+        if (work.first_step) hand_over(args, n, block - 1, sums, true);
+        KQ_NO_UNROLL
+        for (int left = work.end_step - work.first_step; left > 0; left--, count++) {
+            const int index = (int)kq_shuffle(count % stage_count(n), 0); /* so that operands are built in uniform registers */
+            const uint8_t *bundles = stage_at(n, index);
+            const kq_stage stage = {bundles, bundles + margin_at(n),
+                                    bundles + (weights_at(n) + warp * kq_tile_bytes(FORMAT, KQ_STEP)), codebooks, warp / 4};
+            kq_barrier_wait(filled(index), (int)(count / stage_count(n) & 1));
+            if (FORMAT->family == KQ_FAMILY_WIDE) kq_wide_hopper_step(CODEC, n, &stage, sums);
+            else kq_narrow_hopper_step(CODEC, n, &stage, sums);
+            kq_barrier_arrive(emptied(index));
+        }
+        const kq_hopper_product *product = product_of(args, work.panel);
+        const int tile = (work.panel - product->first_panel) * KQ_PANEL_TILES + warp;
+        if (work.end_step < args->steps) hand_over(args, n, block, sums, false);
+        else finish(args, product, n, tile * KQ_TILE_ROWS + lane / 4 * 2, work.token + lane % 4 * 2, sums);
+    }
+}
+
+KQ_INLINE void multiply(const kq_hopper_args *args, int n) {
+    if (kq_thread() < stage_count(n)) {
+        kq_copy_barrier_init(filled(kq_thread()), 2 + KQ_PANEL_TILES);
+        kq_copy_barrier_init(emptied(kq_thread()), KQ_PANEL_TILES);
+    }
+    const uint32_t *codebooks =
+        kq_stage_codebooks(args->codebooks, FORMAT->codebook_first, FORMAT->codebook_entries, kq_shared() + BARRIER_BYTES);
+    kq_begin();
+    const int block = kq_take_ticket(args->flags, (int32_t *)emptied(MAX_STAGES));
+    if (kq_warp_id() >= KQ_PANEL_TILES) {
+        kq_give_registers();
+        if (kq_warp_id() == KQ_PANEL_TILES) produce(args, n, block);
+    } else {
+        kq_take_registers();
+        consume(args, n, block, codebooks);
+    }
+}
+
+#define KERNEL(n) KQ_KERNEL(KQ_JOIN(kq_hopper_##n##_, KQ_FORMAT), kq_hopper_args, KQ_HOPPER_THREADS, 1)
+KERNEL(32) { multiply(args, 32); }
+KERNEL(64) { multiply(args, 64); }
+KERNEL(128) { multiply(args, 128); }

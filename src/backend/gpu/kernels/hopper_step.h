@@ -1,0 +1,141 @@
+/* One step of a warpgroup's 64 rows times n tokens of a sheet. Sum 4j + 2r + c is row 2g + r and token 8j + 2t + c. */
+#pragma once
+
+#include "backend/gpu/kernels/hopper.h"
+#include "backend/gpu/kernels/planes.h"
+#include "format/activation.h"
+
+enum { KQ_MAX_SUMS = KQ_SHEET_ROWS / 2 };
+
+typedef struct {
+    const uint8_t *bundles, *margin, *weights; /* in shared memory */
+    const uint32_t *codebooks;
+    int warpgroup;
+} kq_stage;
+
+/* With 128 tokens the two warpgroups take turns at the tensor cores, so that one's float work runs under the other's
+ * products. */
+KQ_INLINE bool kq_takes_turns(const kq_format *format, int n) { return format->family == KQ_FAMILY_WIDE && n == 128; }
+
+/* Of the four floats that a lane reads for a pair of bundles, the one for sum j. */
+KQ_INLINE float kq_column_value(const kq_float_quad *four, int j) { return four->value[j / 4 % 2 * 2 + j % 2]; }
+
+KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
+    const kq_format *format = &codec->format;
+    const int lane = kq_lane_id(), count = n / 2;
+    const uint32_t bundles = kq_shared_address(stage->bundles);
+    int high_sums[KQ_MAX_SUMS], low_sums[KQ_MAX_SUMS];
+    uint32_t mins[4];
+    kq_decoded decoded[2];
+    KQ_UNROLL
+    for (int k = 0; k < 8; k++) {
+        if (k % 4 == 0) kq_decode_wide(codec, stage->weights, stage->codebooks, lane, k / 4, decoded);
+        uint32_t high[4], low[4];
+        kq_split_planes(format, decoded, k % 4, high, low);
+        if (kq_has_high_plane(format)) kq_pin(high, 4);
+        kq_pin(low, 4);
+        if (kq_takes_turns(format, n) && k == 0) kq_await_turn(stage->warpgroup);
+        const uint64_t codes = kq_operand(bundles, KQ_BUNDLE_BYTES, k);
+        kq_wgmma_begin();
+        if (kq_has_high_plane(format)) kq_wgmma(high_sums, n, high, kq_high_plane_signed(format), codes, true, k);
+        kq_wgmma(low_sums, n, low, kq_low_plane_signed(format), codes, true, k);
+        kq_wgmma_commit();
+        if (n == 128 && k < 7) kq_wgmma_wait(1); /* there are registers for two operands in flight */
+    }
+    if (kq_takes_turns(format, n)) kq_give_turn(1 - stage->warpgroup);
+
+    /* Decoding the mins again is cheaper than keeping them. At 128 tokens their sums wait for the high plane's registers. */
+    const bool mins_wait = n == 128 && kq_has_high_plane(format);
+    float min_sums[KQ_MAX_SUMS], dots[KQ_MAX_SUMS];
+    const kq_factors factors[2] = {kq_wide_factors(codec, stage->weights, lane / 4 * 2),
+                                   kq_wide_factors(codec, stage->weights, lane / 4 * 2 + 1)};
+    KQ_UNROLL
+    for (int half = 0; half < 2 * format->has_min; half++) {
+        kq_decode_wide(codec, stage->weights, stage->codebooks, lane, half, decoded);
+        kq_min_operands(decoded, half ? mins + 2 : mins);
+    }
+    KQ_UNROLL
+    for (int waited = 0; waited < 2; waited++) {
+        if (format->has_min && waited == mins_wait) {
+            kq_pin(mins, 4);
+            kq_wgmma_begin();
+            kq_wgmma_whole_f16(min_sums, n, mins, kq_operand(bundles, KQ_BUNDLE_BYTES, 8));
+            kq_wgmma_commit();
+        }
+        if (waited) break;
+        kq_wgmma_wait(0);
+        if (kq_has_high_plane(format)) kq_pin(high_sums, count);
+        kq_pin(low_sums, count);
+        KQ_UNROLL
+        for (int j = 0; j < KQ_MAX_SUMS; j++)
+            if (j < count) low_sums[j] = kq_join_planes(format, kq_has_high_plane(format) ? high_sums[j] : 0, low_sums[j]);
+        if (format->has_min && mins_wait) kq_pin(low_sums, count);
+    }
+    KQ_UNROLL
+    for (int j = 0; j < KQ_MAX_SUMS; j++)
+        if (j < count) dots[j] = (float)low_sums[j];
+    if (format->has_min) {
+        kq_pin_floats(dots, count);
+        if (mins_wait) kq_wgmma_wait(0);
+        kq_pin_floats(min_sums, count);
+    }
+    kq_float_quad d;
+    KQ_UNROLL
+    for (int j = 0; j < KQ_MAX_SUMS; j++) {
+        if (j >= count) break;
+        if (j % 8 == 0) d = ((const kq_float_quad *)stage->margin)[j / 2 + lane % 4];
+        const kq_factors own = factors[j / 2 % 2];
+        sums[j] += format->has_min ? kq_wide_term_with_min(own.d, own.dmin, kq_column_value(&d, j), dots[j], min_sums[j])
+                                   : kq_term(own.d, kq_column_value(&d, j), dots[j]);
+    }
+}
+
+KQ_INLINE void kq_start_narrow_term(const kq_format *format, int n, const kq_stage *stage, const uint32_t *code,
+                                    int group, int part, int *dots) {
+    uint32_t a[4];
+    kq_narrow_operand(format, code, part, a);
+    kq_pin(a, 4);
+    kq_wgmma_begin();
+    kq_wgmma(dots, n, a, true, kq_operand(kq_shared_address(stage->bundles), KQ_BUNDLE_BYTES, group), true, false);
+    kq_wgmma_commit();
+}
+
+KQ_INLINE void kq_add_narrow_term(const kq_codec *codec, int n, const kq_stage *stage, int group, int part, int *dots,
+                                  float *sums) {
+    const int lane = kq_lane_id();
+    const kq_factors factors[2] = {kq_narrow_factors(codec, stage->weights, group, part, lane / 4 * 2),
+                                   kq_narrow_factors(codec, stage->weights, group, part, lane / 4 * 2 + 1)};
+    const uint8_t *scales = stage->bundles + (group / 4 * KQ_BUNDLE_BYTES + KQ_BUNDLE_CODES + group % 4 * 64);
+    kq_float_quad d, sum = {{0}};
+    kq_pin(dots, n / 2);
+    KQ_UNROLL
+    for (int j = 0; j < KQ_MAX_SUMS; j++) {
+        if (j >= n / 2) break;
+        if (j % 8 == 0) d = ((const kq_float_quad *)scales)[j / 4 * (KQ_BUNDLE_BYTES / 16) + lane % 4];
+        if (j % 8 == 0 && codec->format.has_min) sum = ((const kq_float_quad *)stage->margin)[(j + group) * 4 + lane % 4];
+        const kq_factors own = factors[j / 2 % 2];
+        const float column_d = kq_column_value(&d, j), dot = (float)dots[j];
+        sums[j] += codec->format.has_min ? kq_narrow_term_with_min(own.d, own.dmin, column_d, dot, kq_column_value(&sum, j))
+                                         : kq_term(own.d, column_d, dot);
+    }
+    kq_pin_floats(sums, n / 2);
+}
+
+/* Each term's product runs under the float work of the term before. */
+KQ_INLINE void kq_narrow_hopper_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
+    const int parts = kq_group_terms(&codec->format), terms = 8 * parts;
+    int dots[2][KQ_MAX_SUMS];
+    uint32_t code[8];
+    KQ_UNROLL
+    for (int term = 0; term <= 16; term++) {
+        if (term > terms) break;
+        const int group = term / parts;
+        if (term < terms) {
+            if (term % (2 * parts) == 0) kq_decode_narrow(codec, stage->weights, kq_lane_id(), group / 2, code);
+            kq_start_narrow_term(&codec->format, n, stage, group % 2 ? code + 4 : code, group, term % parts, dots[term % 2]);
+        }
+        if (term == 0) continue;
+        kq_wgmma_wait(term < terms);
+        kq_add_narrow_term(codec, n, stage, (term - 1) / parts, (term - 1) % parts, dots[(term - 1) % 2], sums);
+    }
+}

@@ -1,0 +1,151 @@
+/* Reading a lane's share of a chunk of weights, as backend/gpu/layout.h lays it out. */
+#pragma once
+
+#include "backend/gpu/format_index.h"
+#include "backend/gpu/kernels/primitives.h"
+#include "format/codes.h"
+
+/* Runs KQ_FORMAT_CASE(codec) or KQ_FLOAT_CASE(element), which the user defines, for a format's id. */
+#define KQ_SWITCH_FORMAT(id)                                                                                           \
+    switch (id) {                                                                                                      \
+        KQ_FORMATS(KQ_QUANTIZED_CASE)                                                                                  \
+    case KQ_GPU_FLOAT_FORMATS + KQ_F32: KQ_FLOAT_CASE(KQ_F32); break;                                                  \
+    case KQ_GPU_FLOAT_FORMATS + KQ_F16: KQ_FLOAT_CASE(KQ_F16); break;                                                  \
+    case KQ_GPU_FLOAT_FORMATS + KQ_BF16: KQ_FLOAT_CASE(KQ_BF16); break;                                                \
+    default: break;                                                                                                    \
+    }
+#define KQ_QUANTIZED_CASE(name)                                                                                        \
+    case KQ_GPU_FORMAT_##name: KQ_FORMAT_CASE(&kq_##name); break;
+
+KQ_INLINE uint32_t kq_load_small(const uint8_t *address, int bytes) {
+    return bytes == 4 ? *(const uint32_t *)address : bytes == 2 ? *(const uint16_t *)address : *address;
+}
+
+/* Where byte `index` of a lane's string of `size` bytes lies, in planes of at most `widest` bytes a lane. */
+KQ_INLINE int kq_plane_offset(int index, int size, int widest, int lane) {
+    int width = widest;
+    KQ_UNROLL
+    for (int halvings = 0; halvings < 4; halvings++)
+        if (index >= size / width * width) width /= 2;
+    return index / width * width * KQ_WARP + lane * width + index % width;
+}
+
+/* A lane's `count` words, at most 12. */
+KQ_INLINE void kq_load_words(const uint8_t *planes, int lane, int count, uint32_t *word) {
+    KQ_UNROLL
+    for (int i = 0; i < 12; i++) {
+        const uint8_t *address = planes + (i < count ? kq_plane_offset(4 * i, 4 * count, 16, lane) : 0);
+        if (i < count / 4 * 4 && i % 4 == 0) {
+            const kq_quad quad = *(const kq_quad *)address;
+            word[i] = quad.word[0], word[i + 1] = quad.word[1], word[i + 2] = quad.word[2], word[i + 3] = quad.word[3];
+        } else if (i == count / 4 * 4 && count % 4 >= 2) {
+            const kq_pair pair = *(const kq_pair *)address;
+            word[i] = pair.word[0], word[i + 1] = pair.word[1];
+        } else if (i == count - 1 && count % 2) {
+            word[i] = *(const uint32_t *)address;
+        }
+    }
+}
+
+/* ---- Wide chunks ---- */
+
+KQ_INLINE int kq_wide_aux_at(const kq_format *format) { return 4 * format->words * 4 * KQ_WARP; }
+KQ_INLINE int kq_wide_aux_bytes(const kq_format *format) { return 4 * format->aux_bits / 8; }
+KQ_INLINE int kq_wide_heads_at(const kq_format *format) {
+    return kq_wide_aux_at(format) + kq_wide_aux_bytes(format) * KQ_WARP;
+}
+
+/* The aux bits of part 2 * half + row. The compiler shares the loads between parts. */
+KQ_INLINE uint32_t kq_load_aux(const kq_format *format, const uint8_t *chunk, int lane, int part) {
+    const int size = kq_wide_aux_bytes(format), first = part * format->aux_bits;
+    uint32_t aux = 0;
+    KQ_UNROLL
+    for (int at = 0; at < 12; at += 2) {
+        const int width = at < size / 4 * 4 ? (at % 4 ? 0 : 4) : KQ_MIN(size - at, 2), shift = 8 * at - first;
+        if (width <= 0 || shift >= format->aux_bits || shift + 8 * width <= 0) continue;
+        const uint32_t bits = kq_load_small(chunk + kq_wide_aux_at(format) + at * KQ_WARP + lane * width, width);
+        aux |= shift >= 0 ? bits << shift : bits >> -shift;
+    }
+    return aux;
+}
+
+/* The lane's group `half`, for both of its rows. Scales and mins are filled in for both halves of a group. */
+KQ_INLINE void kq_decode_wide(const kq_codec *codec, const uint8_t *chunk, const uint32_t *codebooks, int lane,
+                              int half, kq_decoded decoded[2]) {
+    const kq_format *format = &codec->format;
+    uint32_t words[12];
+    kq_load_words(chunk + half * kq_wide_aux_at(format) / 2, lane, 2 * format->words, words);
+    KQ_UNROLL
+    for (int row = 0; row < 2; row++) {
+        kq_packed packed;
+        KQ_UNROLL
+        for (int i = 0; i < 6; i++) packed.word[i] = i < format->words ? words[row * format->words + i] : 0;
+        packed.aux = kq_load_aux(format, chunk, lane, 2 * half + row);
+        decoded[row].min[0] = decoded[row].min[1] = 0;
+        codec->decode(&packed, codebooks + format->codebook_first, &decoded[row]);
+        if (format->scale_span == KQ_GROUP) {
+            decoded[row].scale[1] = decoded[row].scale[0];
+            decoded[row].min[1] = decoded[row].min[0];
+        }
+    }
+}
+
+KQ_INLINE kq_factors kq_wide_factors(const kq_codec *codec, const uint8_t *chunk, int row) {
+    const int bytes = codec->format.head_bytes;
+    return kq_decode_head(codec, kq_load_small(chunk + (kq_wide_heads_at(&codec->format) + row * bytes), bytes), 0);
+}
+
+/* ---- Narrow chunks. `slab` and `group` count from the start of a step. ---- */
+
+KQ_INLINE int kq_narrow_words_at(const kq_format *format, int slab) {
+    const int slabs = kq_chunk_columns(format) / KQ_SLAB;
+    return slab / slabs * kq_tile_bytes(format, 1) + slab % slabs * format->words * 4 * KQ_WARP;
+}
+
+KQ_INLINE int kq_narrow_head_at(const kq_format *format, int group, int row) {
+    const unsigned columns = kq_chunk_columns(format), block = format->type.block_weights, column = group * KQ_GROUP;
+    return (int)(column / columns * kq_tile_bytes(format, 1) + columns / KQ_SLAB * format->words * 4 * KQ_WARP +
+                 (row * (columns / block) + column % columns / block) * format->head_bytes);
+}
+
+/* Signed codes: code[4 * group + 2 * half + row] is word 4 * half + t of that group of the slab. */
+KQ_INLINE void kq_decode_narrow(const kq_codec *codec, const uint8_t *step, int lane, int slab, uint32_t code[8]) {
+    const kq_format *format = &codec->format;
+    kq_packed packed;
+    kq_decoded decoded;
+    kq_load_words(step + kq_narrow_words_at(format, slab), lane, format->words, packed.word);
+    codec->decode(&packed, NULL, &decoded);
+    KQ_UNROLL
+    for (int i = 0; i < 8; i++)
+        code[i] = format->offset ? (decoded.code[i] + KQ_EACH_BYTE(128 - format->offset)) ^ KQ_EACH_BYTE(128)
+                                 : decoded.code[i];
+}
+
+/* The terms of one group: 1, or 2 if each half has its own factor. */
+KQ_INLINE int kq_group_terms(const kq_format *format) { return KQ_GROUP / format->term_span; }
+
+/* The A operand of one term of a narrow group: the other half is zero if each half has its own factor. */
+KQ_INLINE void kq_narrow_operand(const kq_format *format, const uint32_t code[4], int part, uint32_t a[4]) {
+    KQ_UNROLL
+    for (int i = 0; i < 4; i++) a[i] = kq_group_terms(format) == 1 || i / 2 == part ? code[i] : 0;
+}
+
+KQ_INLINE kq_factors kq_narrow_factors(const kq_codec *codec, const uint8_t *step, int group, int half, int row) {
+    const kq_format *format = &codec->format;
+    const uint32_t head = kq_load_small(step + kq_narrow_head_at(format, group, row), format->head_bytes);
+    return kq_decode_head(codec, head, (group & (format->type.block_weights / KQ_GROUP - 1)) * 2 + half);
+}
+
+/* ---- Float chunks ---- */
+
+KQ_INLINE int kq_element_bytes(kq_element element) { return element == KQ_F32 ? 4 : 2; }
+/* A piece is 16 bytes of a row. */
+KQ_INLINE int kq_piece_columns(kq_element element) { return 16 / kq_element_bytes(element); }
+KQ_INLINE int kq_piece_at(int piece, int row) { return (piece * KQ_TILE_ROWS + row % 2 * 8 + row / 2) * 16; }
+
+KQ_INLINE float kq_piece_element(const kq_quad *piece, kq_element element, int index) {
+    if (element == KQ_F32) return kq_float_of(piece->word[index % 4]);
+    const uint32_t word = piece->word[index / 2];
+    if (element == KQ_F16) return kq_from_f16(word >> index % 2 * 16);
+    return kq_float_of(index % 2 ? word & 0xffff0000u : word << 16);
+}

@@ -1,0 +1,113 @@
+/* One step of a tile times one activation row, with byte dots. The terms go to shared memory as [term][16 rows]. */
+#pragma once
+
+#include "backend/gpu/kernels/tile.h"
+#include "format/activation.h"
+
+/* Lanes that differ in `mask` each have two sums. The lower gets the total of the first, the higher of the second. */
+KQ_INLINE int kq_fold_pair(int first, int second, int mask) {
+    const bool higher = kq_lane_id() & mask;
+    return (higher ? second : first) + kq_swap_int(higher ? first : second, mask);
+}
+
+KQ_INLINE void kq_wide_vector_step(const kq_codec *codec, const uint8_t *chunk, const uint32_t *codebooks,
+                                   const uint8_t *record, float *terms) {
+    const kq_format *format = &codec->format;
+    const int lane = kq_lane_id(), t = lane % 4;
+    const kq_pair sums = ((const kq_pair *)(record + KQ_RECORD_SUMS))[t];
+    int dots[2] = {0, 0}, mins[2] = {0, 0};
+    KQ_UNROLL
+    for (int half = 0; half < 2; half++) {
+        kq_decoded decoded[2];
+        kq_decode_wide(codec, chunk, codebooks, lane, half, decoded);
+        const kq_quad codes[2] = {((const kq_quad *)record)[8 * half + t], ((const kq_quad *)record)[8 * half + 4 + t]};
+        const int low_sum = (int16_t)sums.word[half], high_sum = (int32_t)sums.word[half] >> 16;
+        KQ_UNROLL
+        for (int first = 0; first < 8; first += 4) {
+            const int words = format->scale_span / 4;
+            if (first % words) continue;
+            const int sum = words == 8 ? low_sum + high_sum : first ? high_sum : low_sum;
+            KQ_UNROLL
+            for (int row = 0; row < 2; row++) {
+                int dot = -format->offset * sum;
+                KQ_UNROLL
+                for (int i = 0; i < 8; i++)
+                    if (i >= first && i < first + words)
+                        dot = kq_dot(decoded[row].code[i], false, codes[i / 4].word[i % 4], dot);
+                dots[row] += dot * decoded[row].scale[first / 4];
+                mins[row] += sum * (int)decoded[row].min[first / 4];
+            }
+        }
+    }
+    /* Lanes 0 and 1 of a quad end with the rows' dots, and lanes 2 and 3 with their mins. */
+    const int row = lane / 4 * 2 + t % 2, dot = kq_fold_pair(dots[0], dots[1], 1);
+    const kq_factors factors = kq_wide_factors(codec, chunk, row);
+    const float d = *(const float *)(record + KQ_RECORD_WIDE_D);
+    float term;
+    if (format->has_min) {
+        const int total = kq_fold_pair(dot, kq_fold_pair(mins[0], mins[1], 1), 2);
+        term = kq_term(t < 2 ? factors.d : factors.dmin, d, (float)total);
+        term -= kq_swap_float(term, 2);
+    } else {
+        term = kq_term(factors.d, d, (float)(dot + kq_swap_int(dot, 2)));
+    }
+    if (t < 2) terms[row] = term;
+}
+
+KQ_INLINE void kq_narrow_vector_step(const kq_codec *codec, const uint8_t *step, int slabs, const uint8_t *record,
+                                     float *terms) {
+    const kq_format *format = &codec->format;
+    const int lane = kq_lane_id(), t = lane % 4, row = lane / 4 * 2 + t % 2, parts = kq_group_terms(format);
+    KQ_UNROLL
+    for (int slab = 0; slab < KQ_STEP_SLABS; slab++) {
+        if (slab >= slabs) break;
+        uint32_t code[8];
+        kq_decode_narrow(codec, step, lane, slab, code);
+        const kq_quad codes = ((const kq_quad *)record)[4 * slab + t];
+        const int group = 2 * slab + t / 2;
+        KQ_UNROLL
+        for (int part = 0; part < 2; part++) {
+            if (part >= parts) break;
+            int dots[4] = {0, 0, 0, 0}; /* [group][row] */
+            KQ_UNROLL
+            for (int i = 0; i < 8; i++)
+                if (parts == 1 || i / 2 % 2 == part)
+                    dots[i / 4 * 2 + i % 2] = kq_dot(code[i], true, codes.word[i / 2], dots[i / 4 * 2 + i % 2]);
+            const float dot = (float)kq_fold_pair(kq_fold_pair(dots[0], dots[1], 1), kq_fold_pair(dots[2], dots[3], 1), 2);
+            const kq_factors factors = kq_narrow_factors(codec, step, group, part, row);
+            const float d = ((const float *)(record + KQ_RECORD_NARROW_D))[group];
+            const float sum = format->has_min ? ((const float *)(record + KQ_RECORD_NARROW_SUM))[group] : 0;
+            terms[(group * parts + part) * KQ_TILE_ROWS + row] =
+                format->has_min ? kq_narrow_term_with_min(factors.d, factors.dmin, d, dot, sum) : kq_term(factors.d, d, dot);
+        }
+    }
+}
+
+/* Lane t of a quad takes slab t. The weights are in global memory. */
+KQ_INLINE void kq_float_vector_step(kq_element element, const uint8_t *tile, int step, int slabs, const uint8_t *record,
+                                    float *terms) {
+    enum { AT_ONCE = 4 };
+    const int slab = kq_lane_id() % 4, row = kq_lane_id() / 4 * 2, columns = kq_piece_columns(element);
+    if (slab >= slabs) return;
+    const kq_float_quad *x = (const kq_float_quad *)record + slab * KQ_SLAB / 4;
+    tile += kq_piece_at((step * KQ_STEP + slab * KQ_SLAB) / columns, row);
+    kq_float_pair sums = {{0, 0}};
+    KQ_NO_UNROLL
+    for (int first = 0; first < KQ_SLAB / columns; first += AT_ONCE) {
+        kq_quad pieces[AT_ONCE][2];
+        KQ_UNROLL
+        for (int i = 0; i < 2 * AT_ONCE; i++) pieces[i / 2][i % 2] = kq_load_once(tile + kq_piece_at(first + i / 2, i % 2));
+        KQ_UNROLL
+        for (int quad = 0; quad < 2 * AT_ONCE; quad++) {
+            if (4 * quad >= AT_ONCE * columns) break;
+            const kq_float_quad four = *x++;
+            KQ_UNROLL
+            for (int i = 0; i < 8; i++) {
+                const int column = 4 * quad + i / 2;
+                const float weight = kq_piece_element(&pieces[column / columns][i % 2], element, column % columns);
+                sums.value[i % 2] = kq_fma(weight, four.value[i / 2], sums.value[i % 2]);
+            }
+        }
+    }
+    *(kq_float_pair *)(terms + (slab * KQ_TILE_ROWS + row)) = sums;
+}

@@ -1,0 +1,17 @@
+# The kernel modules, as "name:source[:definition]". modules.h lists the kernels in each.
+set(portable_modules split_1:split:KQ_GROUPS=1 split_4:split:KQ_GROUPS=4)
+foreach(name sweep matvec pack quantize attention_prepare attention attention_merge delta delta_run choose measure)
+  list(APPEND portable_modules ${name}:${name})
+endforeach()
+
+set(hopper_modules hopper_attention:hopper_attention hopper_measure:hopper_measure)
+foreach(format ${keepquant_formats})
+  list(APPEND hopper_modules hopper_${format}:hopper_matmul:KQ_FORMAT=${format})
+endforeach()
+
+# Sets name, source and definitions from such an entry.
+macro(read_module entry)
+  string(REPLACE ":" ";" definitions ${entry})
+  list(POP_FRONT definitions name source)
+  set(source ${PROJECT_SOURCE_DIR}/src/backend/gpu/kernels/${source}.c)
+endmacro()

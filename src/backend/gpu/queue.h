@@ -1,0 +1,55 @@
+/* Turning ops into kernel launches. */
+#pragma once
+
+#include "backend/gpu/gpu.h"
+#include "backend/gpu/layout.h"
+
+typedef struct {
+    kq_gpu *gpu;
+    void *stream;
+    /* A decode step has one token in each run. Its launches may depend on their number alone, not on the runs. */
+    const kq_batch *batch;
+    const kq_limits *limits;
+    const kq_gpu_step *step;
+    uint8_t *workspace;
+    const kq_op *end; /* of the ops that will run */
+    bool overlaps;    /* whether the next kernel may start before the one before it ends */
+    uint64_t *stamp;  /* if set, kernels raise it to the time at which they end */
+} kq_gpu_queue;
+
+static inline bool kq_is_decode(const kq_batch *batch) { return batch->run_count == batch->tokens; }
+
+/* An op's entry in the kernel table. */
+typedef struct {
+    kq_status (*launch)(kq_gpu_queue *queue, const kq_op *op);
+    size_t (*workspace_bytes)(const kq_gpu *gpu, const kq_op *op, const kq_limits *limits); /* NULL for none */
+    size_t (*memory_bytes)(const kq_op *op, int context);                                   /* likewise */
+} kq_gpu_op;
+
+extern const kq_gpu_op kq_gpu_embed, kq_gpu_matmul, kq_gpu_attention, kq_gpu_delta, kq_gpu_route, kq_gpu_combine, kq_gpu_pick;
+extern const kq_kernel kq_gpu_op_kernels[KQ_OP_KINDS];
+
+kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes, const void *args);
+
+static inline int kq_blocks_for_warps(int warps, int threads) { return KQ_DIVIDE_UP(warps, threads / KQ_WARP); }
+
+static inline kq_gpu_rows kq_gpu_rows_of(const kq_value *value) {
+    return value ? (kq_gpu_rows){value->data, value->stride} : (kq_gpu_rows){NULL, 0};
+}
+
+static inline const void *kq_vector_data(const kq_vector *vector) { return vector ? vector->data : NULL; }
+
+/* Hands out aligned pieces of a workspace. With no memory it only adds up their sizes. */
+typedef struct {
+    uint8_t *memory;
+    size_t used;
+} kq_carving;
+
+static inline void *kq_carve(kq_carving *carving, size_t size) {
+    void *piece = carving->memory ? carving->memory + carving->used : NULL;
+    carving->used += KQ_ROUND_UP(size, KQ_ALIGNMENT);
+    return piece;
+}
+
+#include <stdlib.h>
+static inline int tune(const char *name, int otherwise) { const char *v = getenv(name); return v ? atoi(v) : otherwise; }
