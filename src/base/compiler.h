@@ -8,13 +8,19 @@
 #if defined(__CUDACC__) || defined(__HIP__)
 #define KQ_INLINE static __attribute__((device)) inline __attribute__((always_inline))
 #define KQ_CONSTANT static __attribute__((device)) constexpr
+#elif defined(KQ_ROLLED)
+#define KQ_INLINE static inline
+#define KQ_CONSTANT static const __attribute__((unused))
 #else
 #define KQ_INLINE static inline __attribute__((always_inline))
 #define KQ_CONSTANT static const __attribute__((unused))
 #endif
 
 #define KQ_PRAGMA(text) _Pragma(#text)
-#if defined(__CUDACC__)
+#if defined(KQ_ROLLED) /* for an emulator, which should compile quickly */
+#define KQ_UNROLL
+#define KQ_UNROLL_BY(n)
+#elif defined(__CUDACC__)
 #define KQ_UNROLL _Pragma("unroll")
 #define KQ_UNROLL_BY(n) KQ_PRAGMA(unroll n)
 #elif defined(__clang__)

@@ -6,7 +6,7 @@
 #include "backend/backend.h"
 #include "support/test.h"
 
-static const char fibers[] = "cuda:fibers";
+static const char fibers[] = "cuda:fibers0";
 
 kq_device *reference_device(void) {
     static kq_device *reference;

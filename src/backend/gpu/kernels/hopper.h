@@ -127,5 +127,5 @@ KQ_INLINE void kq_await_flag(const int32_t *flag, int value) {
 KQ_INLINE int kq_take_ticket(int32_t *counter, int32_t *shared) {
     if (kq_thread() == 0) *shared = kq_atomic_add(counter, 1);
     kq_sync_block();
-    return kq_shuffle_int(*shared, 0);
+    return kq_uniform(*shared);
 }

@@ -171,7 +171,7 @@ KQ_KERNEL(kq_hopper_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
     if (kq_thread() < SLOTS) kq_copy_barrier_init(shared->filled + kq_thread(), 3), shared->released[kq_thread()] = 0;
     kq_await_previous();
     const int item = kq_take_ticket(args->flags, &shared->ticket), tiles = args->row_tiles * args->kv_heads;
-    const int group = item / tiles, index = tiles - 1 - item % tiles, kv_head = index % args->kv_heads, warp = kq_warp_id();
+    const int group = item / tiles, index = tiles - 1 - item % tiles, kv_head = index % args->kv_heads, warp = kq_uniform(kq_warp_id());
     const kq_row_tile tile = kq_find_row_tile(args, index / args->kv_heads, ROWS);
     const int start = group * KQ_SPAN_GROUP, visible = kq_visible(args, &tile, ROWS) - start;
     if (visible <= 0) return;

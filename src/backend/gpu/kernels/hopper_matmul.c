@@ -139,7 +139,7 @@ KQ_INLINE void hand_over(const kq_hopper_args *args, int n, int block, float *su
 }
 
 KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint32_t *codebooks) {
-    const int warp = kq_warp_id(), lane = kq_lane_id();
+    const int warp = kq_uniform(kq_warp_id()), lane = kq_lane_id();
     if (kq_takes_turns(FORMAT, n) && warp >= 4) kq_give_turn(0);
     unsigned count = 0;
     piece work;
@@ -148,7 +148,7 @@ KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint3
         if (work.first_step) hand_over(args, n, block - 1, sums, true);
         KQ_NO_UNROLL
         for (int left = work.end_step - work.first_step; left > 0; left--, count++) {
-            const int index = (int)kq_shuffle(count % stage_count(n), 0); /* so that operands are built in uniform registers */
+            const int index = kq_uniform((int)(count % stage_count(n)));
             const uint8_t *bundles = stage_at(n, index);
             const kq_stage stage = {bundles, bundles + margin_at(n),
                                     bundles + (weights_at(n) + warp * kq_tile_bytes(FORMAT, KQ_STEP)), codebooks, warp / 4};
@@ -173,9 +173,10 @@ KQ_INLINE void multiply(const kq_hopper_args *args, int n) {
         kq_stage_codebooks(args->codebooks, FORMAT->codebook_first, FORMAT->codebook_entries, kq_shared() + BARRIER_BYTES);
     kq_begin();
     const int block = kq_take_ticket(args->flags, (int32_t *)emptied(MAX_STAGES));
-    if (kq_warp_id() >= KQ_PANEL_TILES) {
+    const int warp = kq_uniform(kq_warp_id());
+    if (warp >= KQ_PANEL_TILES) {
         kq_give_registers();
-        if (kq_warp_id() == KQ_PANEL_TILES) produce(args, n, block);
+        if (warp == KQ_PANEL_TILES) produce(args, n, block);
     } else {
         kq_take_registers();
         consume(args, n, block, codebooks);

@@ -34,8 +34,9 @@ typedef uint64_t kq_barrier;
 
 KQ_INLINE int kq_lane_id(void) { return kq_thread() % KQ_WARP; }
 KQ_INLINE int kq_warps(void) { return kq_threads() / KQ_WARP; }
-/* The shuffle tells the compiler that the value is the same in all lanes. */
-KQ_INLINE int kq_warp_id(void) { return (int)kq_shuffle((uint32_t)kq_thread() / KQ_WARP, 0); }
+KQ_INLINE int kq_warp_id(void) { return kq_thread() / KQ_WARP; }
+/* Tells the compiler that a value is the same in all lanes, so that it can keep it in one register for the warp. */
+KQ_INLINE int kq_uniform(int x) { return (int)kq_shuffle((uint32_t)x, 0); }
 
 KQ_INLINE int kq_shuffle_int(int x, int lane) { return (int)kq_shuffle((uint32_t)x, lane); }
 KQ_INLINE float kq_shuffle_float(float x, int lane) { return kq_float_of(kq_shuffle(kq_bits_of(x), lane)); }

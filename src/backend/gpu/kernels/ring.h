@@ -12,7 +12,7 @@ typedef struct {
 } kq_ring;
 
 KQ_INLINE kq_ring kq_ring_open(const kq_matmul_args *args) {
-    const int warp = kq_warp_id();
+    const int warp = kq_uniform(kq_warp_id());
     const kq_ring ring = {(kq_barrier *)kq_shared() + (size_t)warp * KQ_MAX_RING_DEPTH,
                           kq_shared() + (args->ring_at + warp * args->ring_depth * args->slot_bytes),
                           args->ring_depth,
