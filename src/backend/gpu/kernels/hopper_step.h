@@ -20,6 +20,12 @@ KQ_INLINE bool kq_takes_turns(const kq_format *format, int n) { return format->f
 /* Of the four floats that a lane reads for a pair of bundles, the one for sum j. */
 KQ_INLINE float kq_column_value(const kq_float_quad *four, int j) { return four->value[j / 4 % 2 * 2 + j % 2]; }
 
+KQ_INLINE void kq_start_min_sums(int n, uint32_t bundles, const uint32_t mins[4], float *sums) {
+    kq_wgmma_begin();
+    kq_wgmma_whole_f16(sums, n, mins, kq_operand(bundles + KQ_BUNDLE_CODES, KQ_BUNDLE_BYTES, 0));
+    kq_wgmma_commit();
+}
+
 KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
     const kq_format *format = &codec->format;
     const int lane = kq_lane_id(), count = n / 2;
@@ -54,23 +60,15 @@ KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage 
         kq_decode_wide(codec, stage->weights, stage->codebooks, lane, half, decoded);
         kq_min_operands(decoded, half ? mins + 2 : mins);
     }
+    if (format->has_min) kq_pin(mins, 4);
+    if (format->has_min && !mins_wait) kq_start_min_sums(n, bundles, mins, min_sums);
+    kq_wgmma_wait(0);
+    if (kq_has_high_plane(format)) kq_pin(high_sums, count);
+    kq_pin(low_sums, count);
     KQ_UNROLL
-    for (int waited = 0; waited < 2; waited++) {
-        if (format->has_min && waited == mins_wait) {
-            kq_pin(mins, 4);
-            kq_wgmma_begin();
-            kq_wgmma_whole_f16(min_sums, n, mins, kq_operand(bundles, KQ_BUNDLE_BYTES, 8));
-            kq_wgmma_commit();
-        }
-        if (waited) break;
-        kq_wgmma_wait(0);
-        if (kq_has_high_plane(format)) kq_pin(high_sums, count);
-        kq_pin(low_sums, count);
-        KQ_UNROLL
-        for (int j = 0; j < KQ_MAX_SUMS; j++)
-            if (j < count) low_sums[j] = kq_join_planes(format, kq_has_high_plane(format) ? high_sums[j] : 0, low_sums[j]);
-        if (format->has_min && mins_wait) kq_pin(low_sums, count);
-    }
+    for (int j = 0; j < KQ_MAX_SUMS; j++)
+        if (j < count) low_sums[j] = kq_join_planes(format, kq_has_high_plane(format) ? high_sums[j] : 0, low_sums[j]);
+    if (format->has_min && mins_wait) kq_pin(low_sums, count), kq_start_min_sums(n, bundles, mins, min_sums);
     KQ_UNROLL
     for (int j = 0; j < KQ_MAX_SUMS; j++)
         if (j < count) dots[j] = (float)low_sums[j];
