@@ -217,10 +217,77 @@ typedef struct {
     void *progress_user;
 } kq_model_options;
 
-/* Refuses, before it reads a weight, a model that has no kernel for some tensor or does not fit. */
+typedef struct {
+    const char *architecture;
+    int layers, vocabulary, trained_context;
+    uint64_t parameters;
+    int mtp_blocks;   /* multi-token prediction blocks that the file declares; they are not run */
+    bool mtp_present; /* whether it also holds their tensors */
+
+    int context, batch, sequences; /* the options, with their defaults filled in */
+
+    /* Bytes on the device. The attention cache grows with the context; the recurrent state does not. */
+    uint64_t weight_bytes, cache_bytes, state_bytes, scratch_bytes, total_bytes;
+    uint64_t budget_bytes;
+    uint64_t measured_bytes; /* what loading took from an accelerator's free memory; otherwise 0 */
+    bool fits;
+    int max_context; /* the longest that fits, up to the trained one or `context`; 0 if none does */
+
+    uint64_t token_bytes; /* of weights, read to decode one token */
+    uint64_t token_ops;   /* multiplies plus adds with the layers' weights, for one token */
+} kq_model_info;
+
+typedef struct {
+    const char *name;
+    const char *type;   /* in the file */
+    const char *role;   /* "embedding", "tied", "matrix", "experts", "vector" or "unused" */
+    const char *route;  /* "quantized", "float", "expanded", "decoded" (a vector, to f32), "skipped" or "refused" */
+    const char *kernel; /* NULL if no kernel of its own reads it */
+    int64_t shape[4];   /* contiguous dimension first; 1 where unused */
+    uint64_t file_bytes, resident_bytes;
+} kq_tensor_info;
+
+typedef struct {
+    kq_model_info model;
+    size_t tensor_count;
+    const kq_tensor_info *tensors;
+    const char *refusal; /* names what the device has no kernel for; NULL if it can run everything */
+    const char *program; /* the ops as text, one a line */
+} kq_inspection;
+
+/* What kq_model_load would do, from the header alone. A missing kernel or too little memory is no failure here. */
+KQ_API kq_status kq_inspect(const kq_file *file, const kq_device *device, const kq_model_options *options,
+                            kq_inspection **inspection);
+KQ_API void kq_inspection_free(kq_inspection *inspection);
+
+/* Refuses, before it reads a weight, a model that has no kernel for some tensor or does not fit. It takes all the
+ * memory that the model will ever need. `options` may be NULL. */
 KQ_API kq_status kq_model_load(const kq_file *file, kq_device *device, const kq_model_options *options,
                                kq_model **model);
 KQ_API void kq_model_free(kq_model *model);
+KQ_API const kq_model_info *kq_model_describe(const kq_model *model);
+
+/* A sequence is the tokens that the model has read, and its memory of them. The model owns it, and it starts empty.
+ * `index` is below the model's `sequences`; NULL otherwise. */
+KQ_API kq_sequence *kq_model_sequence(kq_model *model, int index);
+KQ_API int kq_sequence_length(const kq_sequence *sequence);
+KQ_API const kq_token *kq_sequence_tokens(const kq_sequence *sequence);
+KQ_API void kq_sequence_clear(kq_sequence *sequence);
+/* Makes `to` the same as `from`, another sequence of the same model. */
+KQ_API kq_status kq_sequence_copy(kq_sequence *to, const kq_sequence *from);
+
+/* Tokens to append to a sequence, and where the results of the last `outputs` of them go. */
+typedef struct {
+    kq_sequence *sequence;
+    const kq_token *tokens;
+    int count, outputs;
+    float *logits;   /* [outputs][vocabulary], or NULL */
+    kq_token *picks; /* [outputs], or NULL: the highest logit, found on the device; the lowest id on a tie */
+} kq_feed;
+
+/* Runs the feeds, each of a different sequence, together and `batch` tokens at a time. A sequence's results depend on
+ * its tokens alone. KQ_ERROR_ARGUMENT and KQ_ERROR_CONTEXT change nothing; any other failure clears the sequences. */
+KQ_API kq_status kq_model_step(kq_model *model, const kq_feed *feeds, int count);
 
 #ifdef __cplusplus
 }

@@ -1,0 +1,31 @@
+/* Sequences: a slot of each op's memory, and the tokens that led to it. */
+#include <string.h>
+
+#include "engine/engine.h"
+
+kq_sequence *kq_model_sequence(kq_model *model, int index) {
+    return index >= 0 && index < model->schedule.limits.sequences ? &model->sequences[index] : NULL;
+}
+
+int kq_sequence_length(const kq_sequence *sequence) { return sequence->length; }
+
+const kq_token *kq_sequence_tokens(const kq_sequence *sequence) { return sequence->tokens; }
+
+/* The device has nothing to do: a run from position 0 ignores what its slot holds. */
+void kq_sequence_clear(kq_sequence *sequence) { sequence->length = 0; }
+
+kq_status kq_sequence_copy(kq_sequence *to, const kq_sequence *from) {
+    if (to->model != from->model) return kq_fail(KQ_ERROR_ARGUMENT, "the sequences belong to different models");
+    if (to == from) return KQ_OK;
+    kq_device *device = to->model->device;
+    const kq_schedule *schedule = &to->model->schedule;
+    kq_sequence_clear(to);
+    for (const kq_op *op = schedule->ops; op < schedule->ops + schedule->op_count; op++) {
+        uint8_t *slots = op->memory;
+        const size_t size = op->memory_stride;
+        if (slots) KQ_TRY(device->backend->copy(device, slots + to->slot * size, slots + from->slot * size, size));
+    }
+    memcpy(to->tokens, from->tokens, (size_t)from->length * sizeof *to->tokens);
+    to->length = from->length;
+    return KQ_OK;
+}

@@ -1,0 +1,42 @@
+/* The two ends of a network, and the products between. */
+#include "model/layers.h"
+
+kq_product kq_project(kq_net *net, const kq_weight *weight) {
+    return (kq_product){.weight = weight, .output = kq_program_value(net->program, weight->rows, 1)};
+}
+
+void kq_multiply(kq_net *net, kq_matmul_op op) {
+    while (op.product_count < KQ_MAX_PRODUCTS && op.products[op.product_count].weight) op.product_count++;
+    op.epsilon = net->epsilon;
+    kq_program_add(net->program, (kq_op){KQ_OP_MATMUL, .matmul = op});
+}
+
+void kq_add_residual(kq_net *net, const kq_value *x, const kq_value *input, const char *weight, const char *bias) {
+    kq_product product = {.weight = kq_net_matrix(net, weight, input->width, net->width), .output = x, .add = true};
+    if (bias) product.bias = kq_net_optional(net, bias, kq_whole(net->width));
+    kq_multiply(net, (kq_matmul_op){input, .products = {product}});
+}
+
+const kq_value *kq_embedding(kq_net *net) {
+    const kq_gguf_tensor *table = kq_net_find(net, "token_embd.weight");
+    const int vocabulary = table ? (int)KQ_MAX(1, KQ_MIN(table->shape[1], KQ_MAX_SIZE)) : 1;
+    net->embedding = kq_net_matrix(net, "token_embd.weight", net->width, vocabulary);
+    const kq_value *x = kq_program_value(net->program, net->width, 1);
+    kq_program_add(net->program, (kq_op){KQ_OP_EMBED, .embed = {net->embedding, x}});
+    return x;
+}
+
+void kq_head(kq_net *net, const kq_value *x) {
+    kq_program *program = net->program;
+    const int vocabulary = net->embedding->rows;
+    const kq_vector *norm = kq_net_vector(net, "output_norm.weight", net->width);
+    kq_product head = {.weight = net->embedding};
+    if (kq_net_find(net, "output.weight")) head.weight = kq_net_matrix(net, "output.weight", net->width, vocabulary);
+    head.bias = kq_net_optional(net, "output.bias", kq_whole(vocabulary));
+
+    program->head = program->op_count;
+    head.output = program->logits = kq_program_value(program, vocabulary, 0);
+    kq_multiply(net, (kq_matmul_op){x, norm, .outputs_only = true, .products = {head}});
+    program->picks = kq_program_value(program, 1, 0);
+    kq_program_add(program, (kq_op){KQ_OP_PICK, .pick = {program->logits, program->picks}});
+}
