@@ -142,7 +142,8 @@ KQ_API kq_status kq_file_open(const char *path, kq_file **file);
 KQ_API void kq_file_close(kq_file *file);
 
 /* Converts a folder in Hugging Face's layout (config.json, tokenizer.json, *.safetensors) to a GGUF file. `mix` is a
- * name such as "Q4_K_M", or NULL for that one. The file appears under `path` only when it is complete. */
+ * name such as "Q4_K_M", or NULL for that one. The file appears under `path` only when it is complete. With a
+ * NULL `path` it only checks the mix and config.json. */
 KQ_API kq_status kq_convert(const char *folder, const char *path, const char *mix, kq_progress *progress, void *user);
 
 /* ---- Text ---- */

@@ -1,0 +1,126 @@
+#include "arm.h"
+
+#include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "hub/hub.h"
+
+arm arm_open(const options *flags) {
+    if (!flags->model_path == !flags->hub_spec) fail_usage("name one model, with -m FILE or -hf ORG/REPO");
+    arm opened = {*flags};
+    if (flags->hub_spec) {
+        arm_open_device(&opened); /* so that a wrong device costs no download */
+        if (!hub_resolve(flags->hub_spec, &opened.path)) exit(EXIT_FAILURE);
+    } else if (!(opened.path = strdup(flags->model_path))) {
+        fail("out of host memory");
+    }
+    check(kq_file_open(opened.path, &opened.file));
+    return opened;
+}
+
+arm arm_open_other(const arm *first) {
+    options flags = first->flags;
+    if (!flags.against && !flags.against_model) return (arm){0};
+    flags.model_path = flags.against_model ? flags.against_model : first->path;
+    flags.hub_spec = NULL;
+    flags.load.expand = flags.against && !strcmp(flags.against, "expand");
+    if (flags.against && !flags.load.expand) flags.device = flags.against;
+    arm other = arm_open(&flags);
+    arm_open_device(&other);
+    return other;
+}
+
+static void report_memory(const arm *opened) {
+    const kq_model_info *info = opened->info;
+    struct rusage usage;
+    getrusage(RUSAGE_SELF, &usage);
+    fprintf(stderr, "memory: forecast %.1f MiB", mebibytes(info->total_bytes));
+    if (info->measured_bytes) fprintf(stderr, ", measured on the device %.1f MiB", mebibytes(info->measured_bytes));
+    fprintf(stderr, ", peak host RSS %.1f MiB\n", mebibytes((uint64_t)usage.ru_maxrss << 10));
+}
+
+void arm_close(arm *opened) {
+    if (opened->model && opened->flags.verbose) report_memory(opened);
+    kq_model_free(opened->model);
+    kq_device_close(opened->device);
+    kq_tokenizer_free(opened->tokenizer);
+    kq_file_close(opened->file);
+    free(opened->path);
+}
+
+void arm_open_device(arm *opened) {
+    if (!opened->device) check(kq_device_open(opened->flags.device, opened->flags.threads, &opened->device));
+}
+
+/* 0 leaves it to the loader to say why nothing fits. */
+static int choose_context(const arm *opened, int needed, int64_t wanted) {
+    kq_inspection *inspection;
+    check(kq_inspect(opened->file, opened->device, &opened->flags.load, &inspection));
+    const int usual = inspection->model.context, longest = inspection->model.max_context;
+    const int trained = inspection->model.trained_context;
+    kq_inspection_free(inspection);
+    if (needed > trained)
+        fail("the prompt has %d tokens, more than the context of %d that the model was trained for; -c sets a longer one",
+             needed, trained);
+    if (wanted <= longest) return (int)wanted;
+    return needed > longest ? needed : needed > usual / 2 ? longest : usual;
+}
+
+static void show_progress(void *user, uint64_t done, uint64_t total) {
+    int *shown = user;
+    const int percent = (int)(100 * done / total);
+    if (percent != *shown) fprintf(stderr, done < total ? "\rloading %d%%" : "\r\033[K", percent);
+    *shown = percent;
+}
+
+void arm_load(arm *opened, int needed, int64_t wanted) {
+    const double start = seconds_now();
+    kq_model_options load = opened->flags.load;
+    if (load.context && needed > load.context)
+        fail("the prompt has %d tokens, more than the context of %d; -c sets a longer one", needed, load.context);
+    arm_open_device(opened);
+    if (!load.context) load.context = choose_context(opened, needed, wanted);
+    int shown = 0;
+    load.progress = isatty(STDERR_FILENO) ? show_progress : NULL;
+    load.progress_user = &shown;
+    check(kq_model_load(opened->file, opened->device, &load, &opened->model));
+    opened->sequence = kq_model_sequence(opened->model, 0);
+
+    const kq_model_info *info = opened->info = kq_model_describe(opened->model);
+    if (!opened->flags.verbose) return;
+    fprintf(stderr, "loaded %s, %.2f billion parameters, on %s in %.2f s, with a context of %d\n", info->architecture,
+            (double)info->parameters / 1e9, kq_device_describe(opened->device).name, seconds_now() - start, info->context);
+}
+
+tokens arm_tokenize(arm *opened, const char *data, size_t size) {
+    if (!opened->tokenizer) check(kq_tokenizer_create(opened->file, &opened->tokenizer));
+    const unsigned flags = KQ_TOKENIZE_ADD_SPECIAL | (opened->flags.plain_text ? 0 : KQ_TOKENIZE_PARSE_CONTROL);
+    kq_token *ids;
+    size_t count;
+    check(kq_tokenize(opened->tokenizer, data, size, flags, &ids, &count));
+    return (tokens){ids, (int)count};
+}
+
+tokens arm_read_tokens(arm *opened) {
+    const text input = read_input(&opened->flags);
+    const tokens read = arm_tokenize(opened, input.data, input.size);
+    free(input.data);
+    return read;
+}
+
+void arm_check_tokens(const arm *opened, tokens input) {
+    for (int i = 0; i < input.count; i++)
+        if (input.ids[i] < 0 || input.ids[i] >= opened->info->vocabulary)
+            fail("token id %d is outside the vocabulary of %d", input.ids[i], opened->info->vocabulary);
+}
+
+void arm_check_vocabulary(const arm *opened, int other_size) {
+    if (opened->info->vocabulary != other_size)
+        fail("the arms are not the same model: their vocabularies have %d and %d tokens", opened->info->vocabulary,
+             other_size);
+}
+
+void arm_feed(arm *opened, const kq_token *ids, int count, int outputs, float *logits, kq_token *picks) {
+    check(kq_model_step(opened->model, &(kq_feed){opened->sequence, ids, count, outputs, logits, picks}, 1));
+}

@@ -1,0 +1,44 @@
+/* An arm is one way of running a model: a file on a device, with or without --expand. Every failure here exits. */
+#pragma once
+
+#include "input.h"
+
+typedef struct {
+    options flags;
+    char *path;
+    kq_file *file;
+    kq_tokenizer *tokenizer; /* from the first arm_tokenize on */
+    kq_device *device;       /* from arm_open_device on */
+
+    /* From arm_load on: */
+    kq_model *model;
+    const kq_model_info *info;
+    kq_sequence *sequence; /* the first */
+} arm;
+
+typedef struct {
+    kq_token *ids; /* the caller frees them */
+    int count;
+} tokens;
+
+/* Finds or fetches the file, and reads its header. */
+arm arm_open(const options *flags);
+/* The arm that --against and --against-model describe; its `file` is NULL if neither was given. */
+arm arm_open_other(const arm *first);
+void arm_close(arm *opened);
+
+void arm_open_device(arm *opened);
+/* Without -c, the context is `wanted` tokens, or as near as fits. It fails if that is less than `needed`. */
+void arm_load(arm *opened, int needed, int64_t wanted);
+
+/* With the tokens that the model wants around a text. */
+tokens arm_tokenize(arm *opened, const char *data, size_t size);
+/* The text of read_input. */
+tokens arm_read_tokens(arm *opened);
+
+/* These fail unless the loaded model has every one of the tokens, or a vocabulary of the other arm's size. */
+void arm_check_tokens(const arm *opened, tokens input);
+void arm_check_vocabulary(const arm *opened, int other_size);
+
+/* Appends tokens to the first sequence. The rest is as in kq_feed. */
+void arm_feed(arm *opened, const kq_token *ids, int count, int outputs, float *logits, kq_token *picks);

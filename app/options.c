@@ -1,0 +1,223 @@
+#include "options.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/random.h>
+
+typedef enum { SWITCH, TEXT, INTEGER, REAL, LIST, SIZE, SEED } value_kind;
+
+typedef struct {
+    unsigned commands;
+    const char *flag, *alias, *value_name;
+    value_kind kind;
+    size_t offset, size;
+    const char *help;
+    double least, most;
+} option;
+
+enum {
+    WITH_MODEL = RUN | LOGITS | TOKENIZE | INSPECT | PERPLEXITY | BATTERY | BENCH,
+    WITH_TEXT = RUN | LOGITS | TOKENIZE,
+    WITH_ARMS = PERPLEXITY | BATTERY,
+    MAX_TOKENS = 1 << 24,
+};
+
+#define IN(field) offsetof(options, field), sizeof((options *)0)->field
+
+/* clang-format off */
+static const option table[] = {
+    {WITH_MODEL, "-m", "--model", "FILE", TEXT, IN(model_path), "a GGUF file, or any shard of a split one"},
+    {WITH_MODEL, "-hf", "--hf-repo", "ORG/REPO[:QUANT]", TEXT, IN(hub_spec), "a model on Hugging Face"},
+    {WITH_MODEL | SELFTEST, "--device", "-dev", "D", TEXT, IN(device), "auto (default), cpu, cpu:TIER or cuda[:N]"},
+    {WITH_MODEL | SELFTEST, "-t", "--threads", "N", INTEGER, IN(threads), "CPU threads (default: all allowed)",
+     0, 1024},
+    {WITH_MODEL, "-c", "--ctx-size", "N", INTEGER, IN(load.context), "tokens in each sequence (default: chosen to fit)",
+     0, MAX_TOKENS},
+    {WITH_MODEL, "-b", "--batch-size", "N", INTEGER, IN(load.batch), "the most tokens in one step (default 512)",
+     1, 32768},
+    {WITH_MODEL, "--memory-budget", NULL, "SIZE", SIZE, IN(load.memory_budget),
+     "device memory the model may take, as 24G or 512M (default: what is free)"},
+    {WITH_MODEL, "--expand", NULL, NULL, SWITCH, IN(load.expand), "decode the weights to bf16, with float activations"},
+
+    {WITH_TEXT, "-p", "--prompt", "TEXT", TEXT, IN(prompt), "the text (default: standard input)"},
+    {WITH_TEXT | PERPLEXITY, "-f", "--file", "FILE", TEXT, IN(text_path),
+     "the text, from a file: UTF-8 or UTF-16, with any line ends, less one final newline"},
+    {WITH_TEXT | PERPLEXITY, "-bf", "--binary-file", "FILE", TEXT, IN(binary_path), "the text, byte for byte"},
+    {WITH_TEXT, "--no-parse-special", NULL, NULL, SWITCH, IN(plain_text), "keep text such as <|im_end|> as plain text"},
+    {LOGITS, "--ids", NULL, "N,N,...", LIST, IN(ids), "token ids, in place of text", 0, INT_MAX},
+    {LOGITS, "-o", "--output", "FILE", TEXT, IN(output_path), "where the logits go, as little-endian f32"},
+
+    {RUN, "-n", "--n-predict", "N", INTEGER, IN(new_tokens), "the most tokens to add (default -1: until the text ends)",
+     -1, INT_MAX},
+    {RUN, "--ignore-eos", NULL, NULL, SWITCH, IN(ignore_end), "go on past the token that ends a text"},
+    {RUN, "--temp", "--temperature", "T", REAL, IN(sampling.temperature),
+     "0 takes the most likely token (sampling defaults: the file's, else llama.cpp's)", 0, 1000},
+    {RUN, "--seed", "-s", "S", SEED, IN(sampling.seed), "for sampling (default -1: random)"},
+    {RUN, "--top-k", NULL, "N", INTEGER, IN(sampling.top_k), "keep the N likeliest tokens; 0 keeps all", 0, INT_MAX},
+    {RUN, "--top-p", NULL, "P", REAL, IN(sampling.top_p), "keep the likeliest tokens that sum to P", 0, 1},
+    {RUN, "--min-p", NULL, "P", REAL, IN(sampling.min_p), "drop tokens below P times the likeliest", 0, 1},
+    {RUN, "--repeat-penalty", NULL, "X", REAL, IN(sampling.repeat_penalty), "scales down recent tokens; 1 is off",
+     0.001, 1000},
+    {RUN, "--presence-penalty", NULL, "X", REAL, IN(sampling.presence_penalty), "taken from a recent token's logit",
+     -1000, 1000},
+    {RUN, "--frequency-penalty", NULL, "X", REAL, IN(sampling.frequency_penalty), "the same, for each time it came",
+     -1000, 1000},
+    {RUN, "--repeat-last-n", NULL, "N", INTEGER, IN(sampling.penalty_window), "how many tokens count as recent",
+     0, INT_MAX},
+
+    {INSPECT, "--parallel", "-np", "N", INTEGER, IN(load.sequences), "sequences to plan for (default 1)", 1, 1024},
+    {INSPECT, "--ops", NULL, NULL, SWITCH, IN(list_ops), "list the ops in place of the tensors"},
+
+    {WITH_ARMS, "--against", NULL, "ARM", TEXT, IN(against), "compare with another device, or with `expand`"},
+    {WITH_ARMS, "--against-model", NULL, "FILE", TEXT, IN(against_model), "compare with another file of the model"},
+    {PERPLEXITY, "--chunks", NULL, "N", INTEGER, IN(chunks), "the most chunks to score; each is -c tokens, or 512",
+     1, INT_MAX},
+    {BATTERY, "--oracle", NULL, "FILE", TEXT, IN(oracle_path), "compare with a record of tokens and logits"},
+    {BATTERY, "--record", NULL, "FILE", TEXT, IN(record_path), "write this arm's record"},
+    {BATTERY, "--max-gap", NULL, "NATS", REAL, IN(max_gap), "the largest gap that passes (default 0.5)", 0, 1000},
+    {BATTERY, "--prompts", NULL, NULL, SWITCH, IN(list_prompts), "print the prompts' ids, and do nothing else"},
+
+    {BENCH, "-p", "--n-prompt", "N,...", LIST, IN(prompt_lengths), "prompt lengths (default 512)", 0, MAX_TOKENS},
+    {BENCH, "-n", "--n-gen", "N,...", LIST, IN(decode_lengths), "tokens to decode (default 128)", 0, MAX_TOKENS},
+    {BENCH, "-d", "--n-depth", "N,...", LIST, IN(depths), "tokens already in the context (default 0)", 0, MAX_TOKENS},
+    {BENCH, "-npl", "--parallel", "N,...", LIST, IN(parallel), "sequences that decode together (default 1)", 1, 1023},
+    {BENCH, "-r", "--repetitions", "N", INTEGER, IN(repetitions), "samples of each test (default 5)", 1, 100000},
+    {BENCH, "--no-warmup", NULL, NULL, SWITCH, IN(no_warmup), "leave out the untimed first run of each test"},
+    {BENCH, "-o", "--output", "md|json", TEXT, IN(format), "a table (default) or JSON"},
+    {BENCH, "--kernels", NULL, NULL, SWITCH, IN(kernels), "time matrix products alone; it needs no model"},
+    {BENCH, "--type", NULL, "TYPE,...", TEXT, IN(types), "with --kernels: formats (default: all)"},
+    {BENCH, "--shape", NULL, "RxC[xE],...", TEXT, IN(shapes),
+     "with --kernels: rows, columns and experts (default 17408x5120,512x2048x256)"},
+    {BENCH, "--tokens", NULL, "N,...", LIST, IN(token_counts), "with --kernels: token counts (default 1,8,512)",
+     1, 32768},
+
+    {SELFTEST, "--filter", NULL, "TEXT", TEXT, IN(filter), "run only the checks whose name contains TEXT"},
+    {DEVICES, "--markdown", NULL, NULL, SWITCH, IN(markdown), "print the table of formats by device"},
+    {INSPECT | WITH_ARMS, "--json", NULL, NULL, SWITCH, IN(json), "print the result as JSON"},
+    {WITH_MODEL | SELFTEST, "-v", "--verbose", NULL, SWITCH, IN(verbose), "say more: memory use, or every check"},
+    {UINT_MAX, "-h", "--help", NULL, SWITCH, IN(help), "print this"},
+};
+/* clang-format on */
+
+_Static_assert(COUNT(table) <= 64, "options.given has a bit for each row");
+
+static double read_number(const option *row, const char *text, const char **end) {
+    char *after;
+    const double number = row->kind == REAL ? strtod(text, &after) : (double)strtoll(text, &after, 10);
+    *end = after + (row->kind == LIST ? strspn(after, " ") : 0);
+    if (after == text || (**end && (row->kind != LIST || **end != ',')) ||
+        !(number >= row->least && number <= row->most)) {
+        const char *wanted = row->kind == REAL ? "a number" : row->kind == LIST ? "whole numbers" : "a whole number";
+        fail_usage("%s takes %s from %.10g to %.10g, not '%.40s'", row->flag, wanted, row->least, row->most, text);
+    }
+    return number;
+}
+
+/* A flag that is given again adds to its list. */
+static void read_list(const option *row, const char *text, integer_list *list) {
+    int *items = allocate((size_t)list->count + strlen(text), sizeof *items);
+    if (list->items) memcpy(items, list->items, (size_t)list->count * sizeof *items);
+    free(list->items);
+    list->items = items;
+    do {
+        const int item = (int)read_number(row, text, &text);
+        items[list->count++] = item;
+    } while (*text++);
+}
+
+static uint64_t read_size(const option *row, const char *text) {
+    static const char units[] = "KkMmGgTt";
+    char *rest;
+    double bytes = strtod(text, &rest);
+    const char *unit = *rest ? strchr(units, *rest) : NULL;
+    if (unit) {
+        bytes *= (double)(1ull << 10 * ((unit - units) / 2 + 1));
+        rest += 1 + (rest[1] == 'i');
+    }
+    if (!(bytes >= 1 && bytes < 0x1p63) || (*rest && strcasecmp(rest, "B") != 0))
+        fail_usage("%s takes a size such as 24G or 512M, not '%s'", row->flag, text);
+    return (uint64_t)bytes;
+}
+
+static uint64_t random_seed(void) {
+    uint32_t seed;
+    if (getrandom(&seed, sizeof seed, 0) != sizeof seed) fail("cannot draw a seed: %s", strerror(errno));
+    return seed;
+}
+
+static uint64_t read_seed(const option *row, const char *text) {
+    if (!strcmp(text, "-1")) return random_seed();
+    char *end;
+    errno = 0;
+    const uint64_t seed = strtoull(text, &end, 10);
+    if (end == text || *end || errno || strchr(text, '-'))
+        fail_usage("%s takes a whole number from 0 up, or -1, not '%s'", row->flag, text);
+    return seed;
+}
+
+static void store(const option *row, const char *text, void *field) {
+    switch (row->kind) {
+    case SWITCH: *(bool *)field = true; break;
+    case TEXT: *(const char **)field = text; break;
+    case INTEGER: *(int *)field = (int)read_number(row, text, &text); break;
+    case REAL: *(float *)field = (float)read_number(row, text, &text); break;
+    case LIST: read_list(row, text, field); break;
+    case SIZE: *(uint64_t *)field = read_size(row, text); break;
+    case SEED: *(uint64_t *)field = read_seed(row, text); break;
+    }
+}
+
+static bool spells(const char *flag, const char *argument, size_t length) {
+    return flag && strlen(flag) == length && !strncmp(flag, argument, length);
+}
+
+static const option *find_option(command_id command, const char *argument, size_t length) {
+    for (const option *row = table; row < table + COUNT(table); row++)
+        if (row->commands & command && (spells(row->flag, argument, length) || spells(row->alias, argument, length)))
+            return row;
+    fail_usage(argument[0] == '-' ? "this command has no flag '%s'" : "'%s' follows no flag", argument);
+}
+
+options options_parse(command_id command, int count, char **arguments) {
+    options parsed = {.new_tokens = -1, .max_gap = 0.5f, .repetitions = 5, .format = "md"};
+    for (int i = 0; i < count; i++) {
+        const size_t length = strcspn(arguments[i], "=");
+        const option *row = find_option(command, arguments[i], length);
+        const char *value = arguments[i][length] ? arguments[i] + length + 1 : "";
+        if (row->kind == SWITCH && arguments[i][length]) fail_usage("%s takes no value", row->flag);
+        if (row->kind != SWITCH && !arguments[i][length]) {
+            if (++i == count) fail_usage("%s needs a value: %s", row->flag, row->value_name);
+            value = arguments[i];
+        }
+        store(row, value, (char *)&parsed + row->offset);
+        parsed.given |= 1ull << (row - table);
+    }
+    return parsed;
+}
+
+void options_free(options *parsed) {
+    for (const option *row = table; row < table + COUNT(table); row++)
+        if (row->kind == LIST) free(((integer_list *)((char *)parsed + row->offset))->items);
+}
+
+void options_print_help(command_id command) {
+    for (const option *row = table; row < table + COUNT(table); row++) {
+        if (!(row->commands & command)) continue;
+        const int width = printf("  %s%s%s %s", row->flag, row->alias ? ", " : "", row->alias ? row->alias : "",
+                                 row->value_name ? row->value_name : "");
+        printf("%*s %s\n", MAX(34 - width, 0), "", row->help);
+    }
+}
+
+kq_sampling options_sampling(const options *parsed, const kq_file *file) {
+    kq_sampling sampling = kq_sampling_defaults(file);
+    sampling.seed = random_seed();
+    for (const option *row = table; row < table + COUNT(table); row++) {
+        const size_t offset = row->offset - offsetof(options, sampling);
+        if (offset < sizeof sampling && parsed->given >> (row - table) & 1)
+            memcpy((char *)&sampling + offset, (const char *)parsed + row->offset, row->size);
+    }
+    return sampling;
+}
