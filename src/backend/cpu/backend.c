@@ -69,6 +69,7 @@ static kq_status open_device(const char *variant, int threads, kq_device **opene
     if (!cpu) return kq_out_of_memory();
     kq_table_fill(cpu->table, op_kernels);
     cpu->tier = choice.tier;
+    cpu->tier->prepare();
     cpu->device = (kq_device){&kq_cpu_backend, describe(&choice, threads ? threads : kq_usable_threads()), cpu->table,
                               kq_table_rows(), .host_memory = true};
     const kq_status status = kq_pool_create(cpu->device.info.threads, &cpu->pool);

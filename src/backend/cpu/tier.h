@@ -9,6 +9,7 @@ typedef struct {
     int lanes;
     int tile_rows, tile_tokens; /* of the tile kernels */
     size_t input_slab_bytes;
+    void (*prepare)(void); /* before any kernel runs */
 
     kq_task *quantize, *multiply;                    /* kq_matmul_job */
     kq_task *remember, *attend, *merge;              /* kq_attention_job */

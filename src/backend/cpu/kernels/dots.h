@@ -85,55 +85,58 @@ typedef struct {
     const kq_lane *dmin;  /* narrow */
 } span_weights;
 
-/* The sums of `tokens` by `panels` vectors: integers within a wide block, and a narrow format's floats. */
+/* Sums: integers within a wide block, and a narrow format's floats. */
+typedef kq_lane register_tile[MOST_TOKENS][TILE_PANELS];
+
+/* The part of a register_tile in use. It is passed by value, so that loops unroll early enough for GCC to keep the
+ * sums in registers. */
 typedef struct {
     size_t tokens, panels;
-    kq_lane sum[MOST_TOKENS][TILE_PANELS];
-} register_tile;
+} tile_size;
 
-#define EACH_SUM(tile, t, p)     \
-    UNROLLED (t, (tile)->tokens) \
-        UNROLLED (p, (tile)->panels)
+#define EACH_SUM(size, t, p)    \
+    UNROLLED (t, (size).tokens) \
+        UNROLLED (p, (size).panels)
 
-KQ_INLINE void add_narrow_terms(dot_shape shape, register_tile *tile, span_weights weights,
-                                const input_slab *const *input, size_t group, kq_lane (*dots)[TILE_PANELS]) {
-    EACH_SUM (tile, t, p) {
+KQ_INLINE void add_narrow_terms(dot_shape shape, tile_size size, register_tile tile, span_weights weights,
+                                const input_slab *const *input, size_t group, register_tile dots) {
+    EACH_SUM (size, t, p) {
         const kq_float_lane d = kq_lane_float(weights.scale[p]), dot = to_floats(dots[t][p]);
         const kq_float_lane input_d = broadcast_float(input[t]->narrow.d + group);
         const kq_float_lane term = shape.has_min
                                        ? kq_narrow_term_with_min(d, kq_lane_float(weights.dmin[p]), input_d, dot,
                                                                  broadcast_float(input[t]->narrow.sum + group))
                                        : kq_term(d, input_d, dot);
-        tile->sum[t][p] = kq_lane_bits(kq_lane_float(tile->sum[t][p]) + term);
+        tile[t][p] = kq_lane_bits(kq_lane_float(tile[t][p]) + term);
     }
 }
 
 /* Adds span `index` of a slab. */
-KQ_INLINE void add_span(dot_shape shape, register_tile *tile, span_weights weights, const input_slab *const *input,
-                        size_t index) {
+KQ_INLINE void add_span(dot_shape shape, tile_size size, register_tile tile, span_weights weights,
+                        const input_slab *const *input, size_t index) {
     /* A short chain is done in one go, so that its partial sum holds no register. */
     const size_t burst = shape.chain <= 2 ? shape.chain : 1;
-    kq_lane partial[MOST_TOKENS][TILE_PANELS], dots[MOST_TOKENS][TILE_PANELS];
-    EACH_SUM (tile, t, p) partial[t][p] = dots[t][p] = kq_lane_of(0);
+    register_tile partial, dots;
+    EACH_SUM (size, t, p) partial[t][p] = dots[t][p] = kq_lane_of(0);
     UNROLLED (step, shape.span / burst) {
         const size_t word = step * burst;
         const bool starts = word % shape.chain == 0, ends = (word + burst) % shape.chain == 0;
-        EACH_SUM (tile, t, p) {
+        EACH_SUM (size, t, p) {
             const uint32_t *seed = input[t]->seed + index * (shape.span / shape.chain) + word / shape.chain;
             const uint32_t *activations = input[t]->code + index * shape.span + word;
             if (starts) partial[t][p] = is_seeded(shape) ? broadcast(seed) : kq_lane_of(0);
             UNROLLED (i, burst)
-                partial[t][p] = extend_chain(shape, partial[t][p], weights.code[(word + i) * tile->panels + p],
+                partial[t][p] = extend_chain(shape, partial[t][p], weights.code[(word + i) * size.panels + p],
                                              broadcast(activations + i));
             PIN(partial[t][p]);
             if (!ends) continue;
-            kq_lane *total = shape.wide ? &tile->sum[t][p] : &dots[t][p];
+            kq_lane *total = shape.wide ? &tile[t][p] : &dots[t][p];
             *total =
                 shape.wide ? add_scaled(*total, partial[t][p], weights.scale[p]) : *total + whole_sum(partial[t][p]);
             if (burst == shape.chain) PIN(*total);
         }
     }
-    if (!shape.wide) add_narrow_terms(shape, tile, weights, input, index * shape.span / GROUP_WORDS, dots);
+    if (!shape.wide) add_narrow_terms(shape, size, tile, weights, input, index * shape.span / GROUP_WORDS, dots);
 }
 
 KQ_INLINE kq_float_lane wide_term(dot_shape shape, kq_factors factors, const input_slab *input, kq_lane dot,

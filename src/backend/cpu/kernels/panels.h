@@ -2,6 +2,7 @@
  * registers, and a panel's slabs unpacked for a tile kernel. */
 #pragma once
 
+#include "backend/cpu/kernels/codebooks.h"
 #include "backend/cpu/kernels/quantize.h"
 #include "backend/cpu/kernels/tiles.h"
 #include "backend/cpu/layout.h"
@@ -62,6 +63,7 @@ KQ_INLINE void read_group(const kq_codec *codec, block_reader *reader, size_t gr
     UNROLLED (i, format->words) packed.word[i] = load(words + i * 4 * reader->at.width);
     kq_decoded decoded = {0};
     codec->decode(&packed, (const uint32_t *)&kq_host_codebooks + format->codebook_first, &decoded);
+    override_codes(format, &packed, decoded.code);
 
     UNROLLED (i, GROUP_WORDS)
         out->code[i] = shape.chain == 1 ? without_offset(decoded.code[i], format->offset) : decoded.code[i];
@@ -84,14 +86,15 @@ KQ_INLINE void multiply_panel(const kq_codec *codec, size_t tokens, panel weight
                               const product_step *step) {
     const dot_shape shape = shape_of(&codec->format);
     const size_t spans = GROUP_WORDS / shape.span, groups = block_groups(codec);
-    register_tile tile = {tokens, 1};
+    const tile_size size = {tokens, 1};
+    register_tile tile;
     kq_lane mins[MOST_TOKENS];
     kq_float_lane sums[MOST_TOKENS];
     const input_slab *input[MOST_TOKENS];
     UNROLLED (t, tokens) sums[t] = KQ_SPLAT(0), input[t] = (const input_slab *)step->input[t];
     for (size_t left = step->words / GROUP_WORDS; left;) {
         const size_t slab_groups = shape.wide ? SLAB_GROUPS : KQ_MIN(left, SLAB_GROUPS);
-        UNROLLED (t, tokens) mins[t] = kq_lane_of(0), tile.sum[t][0] = shape.wide ? mins[t] : kq_lane_bits(sums[t]);
+        UNROLLED (t, tokens) mins[t] = kq_lane_of(0), tile[t][0] = shape.wide ? mins[t] : kq_lane_bits(sums[t]);
         block_reader reader;
         KQ_NO_UNROLL
         for (size_t first = 0; first < slab_groups; first += groups) {
@@ -103,7 +106,7 @@ KQ_INLINE void multiply_panel(const kq_codec *codec, size_t tokens, panel weight
                 read_group(codec, &reader, group, &operands);
                 UNROLLED (i, spans) {
                     const span_weights span = {operands.code + i * shape.span, operands.scale + i, &operands.min};
-                    add_span(shape, &tile, span, input, (first + group) * spans + i);
+                    add_span(shape, size, tile, span, input, (first + group) * spans + i);
                 }
                 if (shape.wide && shape.has_min)
                     UNROLLED (t, tokens)
@@ -113,8 +116,8 @@ KQ_INLINE void multiply_panel(const kq_codec *codec, size_t tokens, panel weight
         }
         UNROLLED (t, tokens) {
             if (shape.wide)
-                sums[t] += wide_term(shape, kq_decode_head(codec, reader.head, 0), input[t], tile.sum[t][0], mins[t]);
-            else sums[t] = kq_lane_float(tile.sum[t][0]);
+                sums[t] += wide_term(shape, kq_decode_head(codec, reader.head, 0), input[t], tile[t][0], mins[t]);
+            else sums[t] = kq_lane_float(tile[t][0]);
             input[t] = (const input_slab *)((const uint8_t *)input[t] + step->input_step);
         }
         left -= slab_groups;

@@ -130,16 +130,20 @@ static void multiply_many(const strip *s, const matrix *m) {
                          .slabs = s->scratch->slabs,
                          .fetch_step =
                              KQ_MIN(KQ_DIVIDE_UP(m->slab_bytes * LANES, spans), (size_t)LINES_PER_FETCH * LINE)};
+    /* What too few tokens leave no time to fetch, for each slab of a panel. */
+    const size_t early = m->slab_bytes * LANES - KQ_MIN(m->slab_bytes * LANES, spans * step.fetch_step);
     for (size_t word = 0; word < m->words; word += step.words) {
         step.words = KQ_MIN((size_t)CHUNK_SLABS * SLAB_WORDS, m->words - word);
         step.first = word == 0;
         for (size_t row = 0; row < s->rows; row += TILE_ROWS) {
-            for (size_t p = 0; p < TILE_PANELS && row + p * LANES < s->rows; p++)
-                for (size_t at = 0; at < step.words; at += SLAB_WORDS)
-                    m->kernels.unpack(panel_at(m, s->rows, row + p * LANES, word + at), p,
-                                      KQ_MIN(SLAB_WORDS, step.words - at), s->scratch->slabs + at / SLAB_WORDS);
             UNROLLED (p, TILE_PANELS) step.ahead[p] = next_chunk(s, m, row, word) + p * LANES * m->row_bytes;
             step.fetched = 0;
+            for (size_t at = 0; at < step.words; at += SLAB_WORDS, step.fetched += early)
+                for (size_t p = 0; p < TILE_PANELS && row + p * LANES < s->rows; p++) {
+                    for (size_t byte = 0; byte < early; byte += LINE) fetch_far(step.ahead[p], step.fetched + byte);
+                    m->kernels.unpack(panel_at(m, s->rows, row + p * LANES, word + at), p,
+                                      KQ_MIN(SLAB_WORDS, step.words - at), s->scratch->slabs + at / SLAB_WORDS);
+                }
             multiply_chunk(s, m, row / TILE_ROWS, word, &step);
         }
     }

@@ -21,13 +21,11 @@ enum {
     FETCH_DISTANCE = 8192, /* how far ahead a stream from memory is fetched */
 };
 
-KQ_INLINE kq_lane load(const void *from) {
-    kq_lane x;
-    memcpy(&x, from, sizeof x);
-    return x;
-}
+/* Not through memcpy, which GCC splits into halves for AVX2. */
+typedef kq_lane lane_in_memory __attribute__((aligned(1), may_alias));
 
-KQ_INLINE void store(void *to, kq_lane x) { memcpy(to, &x, sizeof x); }
+KQ_INLINE kq_lane load(const void *from) { return *(const lane_in_memory *)from; }
+KQ_INLINE void store(void *to, kq_lane x) { *(lane_in_memory *)to = x; }
 KQ_INLINE kq_float_lane load_floats(const void *from) { return kq_lane_float(load(from)); }
 KQ_INLINE void store_floats(void *to, kq_float_lane x) { store(to, kq_lane_bits(x)); }
 

@@ -10,6 +10,7 @@ const kq_tier KQ_TIER = {
     .tile_rows = TILE_ROWS,
     .tile_tokens = TILE_TOKENS,
     .input_slab_bytes = sizeof(input_slab),
+    .prepare = prepare_codebooks,
     .quantize = quantize,
     .multiply = multiply,
     .remember = remember,

@@ -36,39 +36,40 @@ KQ_INLINE void fetch_ahead(const product_step *step, size_t *fetched) {
     *fetched += step->fetch_step;
 }
 
-KQ_INLINE void add_wide_terms(dot_shape shape, const register_tile *tile, const weight_slab *slab,
+KQ_INLINE void add_wide_terms(dot_shape shape, tile_size size, register_tile tile, const weight_slab *slab,
                               const input_slab *const *input, kq_float_lane (*sums)[TILE_PANELS]) {
-    kq_lane mins[MOST_TOKENS][TILE_PANELS];
-    EACH_SUM (tile, t, p) mins[t][p] = kq_lane_of(0);
+    register_tile mins;
+    EACH_SUM (size, t, p) mins[t][p] = kq_lane_of(0);
     const size_t pairs = shape.has_min ? SLAB_WORDS / shape.span / 2 : 0;
     KQ_NO_UNROLL
     for (size_t pair = 0; pair < pairs; pair++)
-        EACH_SUM (tile, t, p)
+        EACH_SUM (size, t, p)
             mins[t][p] = add_word_products(mins[t][p], slab->min[pair][p], broadcast(input[t]->wide.sum + 2 * pair));
-    EACH_SUM (tile, t, p) sums[t][p] += wide_term(shape, slab->factors[p], input[t], tile->sum[t][p], mins[t][p]);
+    EACH_SUM (size, t, p) sums[t][p] += wide_term(shape, slab->factors[p], input[t], tile[t][p], mins[t][p]);
 }
 
 KQ_INLINE void multiply_tile(dot_shape shape, size_t tokens, product_step *step) {
     kq_float_lane(*const sums)[TILE_PANELS] = step->sums;
-    register_tile tile = {tokens, TILE_PANELS};
+    const tile_size size = {tokens, TILE_PANELS};
+    register_tile tile;
     const input_slab *input[MOST_TOKENS];
     UNROLLED (t, tokens) input[t] = (const input_slab *)step->input[t];
     if (step->first)
-        EACH_SUM (&tile, t, p) sums[t][p] = KQ_SPLAT(0);
+        EACH_SUM (size, t, p) sums[t][p] = KQ_SPLAT(0);
     size_t fetched = step->fetched;
     const weight_slab *slab = step->slabs;
     for (size_t first = 0; first < step->words; first += SLAB_WORDS, slab++) {
         const size_t spans = (shape.wide ? SLAB_WORDS : KQ_MIN(SLAB_WORDS, step->words - first)) / shape.span;
-        EACH_SUM (&tile, t, p) tile.sum[t][p] = shape.wide ? kq_lane_of(0) : kq_lane_bits(sums[t][p]);
+        EACH_SUM (size, t, p) tile[t][p] = shape.wide ? kq_lane_of(0) : kq_lane_bits(sums[t][p]);
         KQ_NO_UNROLL
         for (size_t i = 0; i < spans; i++) {
             fetch_ahead(step, &fetched);
             const span_weights weights = {slab->code[i * shape.span], slab->scale[i], slab->min[i % SLAB_GROUPS]};
-            add_span(shape, &tile, weights, input, i);
+            add_span(shape, size, tile, weights, input, i);
         }
-        if (shape.wide) add_wide_terms(shape, &tile, slab, input, sums);
+        if (shape.wide) add_wide_terms(shape, size, tile, slab, input, sums);
         else
-            EACH_SUM (&tile, t, p) sums[t][p] = kq_lane_float(tile.sum[t][p]);
+            EACH_SUM (size, t, p) sums[t][p] = kq_lane_float(tile[t][p]);
         UNROLLED (t, tokens) input[t] = (const input_slab *)((const uint8_t *)input[t] + step->input_step);
     }
     step->fetched = fetched;

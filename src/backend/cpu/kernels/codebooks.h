@@ -1,0 +1,168 @@
+/* Overrides for the codebook formats, where the tier can permute bytes across a vector. A gather takes about a cycle
+ * for each lane; two byte permutes look up 64 indices in 128 entries of 16 bits. So each codebook is squeezed to 16
+ * bits an entry, as the ranks of its levels, and kept as a plane of low bytes and a plane of high ones. */
+#pragma once
+
+#include "backend/cpu/kernels/simd.h"
+#include "format/codec.h"
+
+#ifndef __AVX512VBMI__
+
+static void prepare_codebooks(void) {}
+KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_lane *code) {
+    (void)format, (void)in, (void)code;
+}
+
+#else
+
+#include <pthread.h>
+
+#include "format/types/iq1_m.h"
+#include "format/types/iq1_s.h"
+#include "format/types/iq1_xs.h"
+#include "format/types/iq1_xxs.h"
+#include "format/types/iq1_xxxs.h"
+#include "format/types/iq2_s.h"
+#include "format/types/iq2_xs.h"
+#include "format/types/iq2_xxs.h"
+#include "format/types/iq3_s.h"
+#include "format/types/iq3_xxs.h"
+
+enum { CODEBOOK_WORDS = sizeof(kq_codebooks) / sizeof(uint32_t), PAGE_ENTRIES = 256 };
+
+static struct {
+    _Alignas(LINE) uint8_t planes[2][CODEBOOK_WORDS];
+    /* IQ3, at a codebook's first page: the codes of the eight ranks and then of their negatives, four times over. */
+    uint8_t levels[CODEBOOK_WORDS / PAGE_ENTRIES][LINE];
+} squeezed;
+
+/* A nibble for each weight. The magnitudes are evenly spread, so their top three bits are the rank. */
+static uint32_t squeeze_iq3(const kq_format *format, uint32_t entry) {
+    uint8_t *levels = squeezed.levels[format->codebook_first / PAGE_ENTRIES];
+    uint32_t ranks = 0;
+    for (int i = 0; i < 4; i++) {
+        const int magnitude = (int)(entry >> 8 * i & 255) - format->offset, rank = magnitude * 8 / format->offset;
+        ranks |= (uint32_t)rank << 4 * i;
+        for (int at = rank; at < LINE; at += 8)
+            levels[at] = (uint8_t)(format->offset + (at & 8 ? -magnitude : magnitude));
+    }
+    return ranks;
+}
+
+/* Byte j of an octet's entry uses two bits of each nibble, and goes to bit 0, 2, 8 or 10. */
+static uint32_t squeeze_octet(uint32_t entry) {
+    const uint32_t pairs = entry | entry >> 6;
+    return (pairs & 255) | (pairs >> 8 & 0xff00);
+}
+
+static void squeeze_codebooks(void) {
+    const kq_format *format;
+    for (size_t i = 0; (format = kq_format_at(i)); i++)
+        for (int at = format->codebook_first; at < format->codebook_first + format->codebook_entries; at++) {
+            const uint32_t entry = ((const uint32_t *)&kq_host_codebooks)[at], id = format->type.id;
+            const bool is_iq3 = id == kq_iq3_xxs.format.type.id || id == kq_iq3_s.format.type.id;
+            const uint32_t ranks = is_iq3 ? squeeze_iq3(format, entry) : squeeze_octet(entry);
+            squeezed.planes[0][at] = (uint8_t)ranks;
+            squeezed.planes[1][at] = (uint8_t)(ranks >> 8);
+        }
+}
+
+static void prepare_codebooks(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, squeeze_codebooks);
+}
+
+/* Byte j is the eight bits of its lane from bit `offsets[j]` on, with any bits for those past the lane's end. */
+KQ_INLINE kq_lane bytes_from(kq_lane x, uint32_t offsets) {
+    const uint64_t both = offsets | (uint64_t)(offsets + 0x20202020) << 32;
+    return (kq_lane)_mm512_multishift_epi64_epi8(_mm512_set1_epi64((long long)both), (__m512i)x);
+}
+
+/* The four entries that kq_entry would give, as two lanes of two. */
+KQ_INLINE void look_up_entries(const kq_format *format, kq_lane low, kq_lane high, kq_lane entries[2]) {
+    const size_t pages = (size_t)format->codebook_entries / PAGE_ENTRIES, bits = (size_t)__builtin_ctzl(pages);
+    const __m512i fields = (__m512i)bytes_from(high, (uint32_t)bits * 0x03020100);
+    const __mmask64 upper = _mm512_movepi8_mask((__m512i)low);
+    __m512i found[2][KQ_MAX_CODEBOOK_ENTRIES / PAGE_ENTRIES];
+    UNROLLED (plane, 2)
+        UNROLLED (page, pages) {
+            const __m512i *table =
+                (const __m512i *)(squeezed.planes[plane] + format->codebook_first + page * PAGE_ENTRIES);
+            found[plane][page] =
+                _mm512_mask_blend_epi8(upper, _mm512_permutex2var_epi8(table[0], (__m512i)low, table[1]),
+                                       _mm512_permutex2var_epi8(table[2], (__m512i)low, table[3]));
+            /* A page that completes a run of 2, 4 or 8 is chosen against the run's first half. */
+            UNROLLED (bit, 3)
+                if ((page + 1) % (2 << bit) == 0) {
+                    const __mmask64 is_set = _mm512_test_epi8_mask(fields, _mm512_set1_epi8((char)(1 << bit)));
+                    found[plane][page] =
+                        _mm512_mask_blend_epi8(is_set, found[plane][page - (1 << bit)], found[plane][page]);
+                }
+        }
+    UNROLLED (i, 2) {
+        const kq_lane order = lane_numbers() * KQ_EACH_BYTE(4) + (0x41014000 + KQ_EACH_BYTE(2 * i));
+        entries[i] = (kq_lane)_mm512_permutex2var_epi8(found[0][pages - 1], (__m512i)order, found[1][pages - 1]);
+    }
+}
+
+KQ_INLINE kq_lane shifted_left(kq_lane x, int bits) { return bits < 0 ? x >> -bits : x << bits; }
+KQ_INLINE kq_lane merge_bits(uint32_t mask, kq_lane where_set, kq_lane elsewhere) {
+    return (kq_lane)_mm512_ternarylogic_epi32((__m512i)elsewhere, (__m512i)where_set, _mm512_set1_epi32((int)mask),
+                                              0xd8);
+}
+
+/* `levels` is by a nibble of a rank, a sign and any bit. Bit 2 of each nibble of signs[k] is for octet k. */
+KQ_INLINE void octet_codes(const kq_format *format, kq_lane low, kq_lane high, const kq_lane signs[4], kq_levels levels,
+                           kq_lane *code) {
+    kq_lane entries[2];
+    look_up_entries(format, low, high, entries);
+    UNROLLED (k, 4) {
+        const kq_lane ranks = bytes_from(entries[k / 2], 0x0a080200 + KQ_EACH_BYTE(k % 2 * 16));
+        kq_lane_lookup(levels, 16, merge_bits(0x33333333, ranks, signs[k]), &code[2 * k], &code[2 * k + 1]);
+    }
+}
+
+KQ_INLINE void iq1_codes(const kq_format *format, kq_lane low, kq_lane high, kq_lane signs, int first_sign,
+                         int sign_step, kq_lane *code) {
+    const uint32_t raised = 2 | 10 << 8 | 18 << 16, lowered = 8 << 8 | 16 << 16;
+    kq_lane spread[4];
+    UNROLLED (k, 4) spread[k] = (kq_lane)kq_signed_field(signs, first_sign + (int)k * sign_step, 1);
+    octet_codes(format, low, high, spread, (kq_levels){{raised, lowered, raised, lowered}}, code);
+}
+
+KQ_INLINE void iq2_codes(const kq_format *format, kq_lane low, kq_lane high, kq_lane signs, kq_lane *code) {
+    const uint32_t positive = 51 | 68 << 8 | 86 << 16, negative = 35 | 18 << 8;
+    kq_lane spread[4];
+    UNROLLED (k, 4) spread[k] = shifted_left(signs, 2 - (int)k);
+    octet_codes(format, low, high, spread, (kq_levels){{positive, negative, positive, negative}}, code);
+}
+
+KQ_INLINE void iq3_codes(const kq_format *format, const kq_packed *in, kq_lane signs, kq_lane *code) {
+    const __m512i levels = (__m512i)load(squeezed.levels[format->codebook_first / PAGE_ENTRIES]);
+    kq_lane entries[4];
+    UNROLLED (half, 2) look_up_entries(format, in->word[half], in->aux >> 4 * half, entries + 2 * half);
+    UNROLLED (i, 8) {
+        const kq_lane ranks = bytes_from(entries[i / 2], 0x0c080400 + KQ_EACH_BYTE(i % 2 * 16));
+        const kq_lane index = merge_bits(KQ_EACH_BYTE(7), ranks, shifted_left(signs, 3 - (int)(i % 2 * 4 + i / 2)));
+        code[i] = (kq_lane)_mm512_permutexvar_epi8((__m512i)index, levels);
+    }
+}
+
+/* Replaces the codes of the format's own decoder, whose gathers the compiler then drops. */
+KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_lane *code) {
+#define IS(name) (format->type.id == kq_##name.format.type.id)
+    const kq_lane low = in->word[0], aux = in->aux;
+    if (IS(iq1_s)) iq1_codes(format, low, aux, aux, 15, 0, code);
+    if (IS(iq1_m)) iq1_codes(format, low, aux, aux, 12, 1, code);
+    if (IS(iq1_xs)) iq1_codes(format, low, aux, aux, 11, 0, code);
+    if (IS(iq1_xxs)) iq1_codes(format, low, aux, aux, 7, 0, code);
+    if (IS(iq1_xxxs)) iq1_codes(format, low, aux, aux, 3, 0, code);
+    if (IS(iq2_xxs)) iq2_codes(format, low, aux, kq_complete_signs(in->word[1]), code);
+    if (IS(iq2_xs)) iq2_codes(format, low, in->word[1] >> 28, kq_complete_signs(in->word[1]), code);
+    if (IS(iq2_s)) iq2_codes(format, low, aux >> 8, in->word[1], code);
+    if (IS(iq3_xxs)) iq3_codes(format, in, kq_complete_signs(in->word[2]), code);
+    if (IS(iq3_s)) iq3_codes(format, in, in->word[2], code);
+#undef IS
+}
+
+#endif
