@@ -8,3 +8,9 @@ import pytest
 def build():
     """The folder that holds the built programs."""
     return Path(os.environ.get("KEEPQUANT_BUILD", Path(__file__).parent.parent / "build")).resolve()
+
+
+@pytest.fixture(scope="session")
+def path_from():
+    """Gives the path in an environment variable, or skips the test if it is not set."""
+    return lambda variable: Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))

@@ -185,7 +185,7 @@ def errors(probe: ctypes.CDLL, layer: Layer) -> list[float]:
         inputs = [*map(floats, (queries, keys, values, balance)), wanted.ctypes.data_as(ctypes.c_void_p)]
         if probe.probe_attention(shape, len(keys), ctypes.c_float(layer.size**-0.5), *inputs, floats(output)):
             raise MemoryError
-        return output[wanted]
+        return output.compress(wanted, 0)
 
     balance = np.empty(keys.shape[1:], np.float32)
     weights = [floats(x) for side in (layer.query, layer.key) for x in (side.weight, side.bias, side.head_norm)]

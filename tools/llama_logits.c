@@ -1,0 +1,48 @@
+/* Serves llama.cpp's logits over standard input and output, for llama_battery.py, which builds it.
+ *
+ * It first writes the vocabulary's size. A request is a position, a count and that many tokens, all int32; position 0
+ * starts a new sequence. The answer is one row of f32 logits for each token. */
+#include <llama.h>
+#include <stdio.h>
+
+enum { CONTEXT = 512 };
+
+static bool read_integers(int32_t *integers, size_t count) {
+    return fread(integers, sizeof *integers, count, stdin) == count;
+}
+
+static void log_errors(enum ggml_log_level level, const char *text, void *user) {
+    (void)user;
+    if (level == GGML_LOG_LEVEL_ERROR) fputs(text, stderr);
+}
+
+int main(int argc, char **argv) {
+    if (argc != 2) return 2;
+    llama_log_set(log_errors, NULL);
+    ggml_backend_load_all();
+    struct llama_model_params model_settings = llama_model_default_params();
+    model_settings.n_gpu_layers = 0;
+    struct llama_model *model = llama_model_load_from_file(argv[1], model_settings);
+    struct llama_context_params settings = llama_context_default_params();
+    settings.n_ctx = CONTEXT;
+    settings.n_threads = settings.n_threads_batch = 1;
+    struct llama_context *context = model ? llama_init_from_model(model, settings) : NULL;
+    if (!context) return 1;
+
+    const int32_t vocabulary = llama_vocab_n_tokens(llama_model_get_vocab(model));
+    fwrite(&vocabulary, sizeof vocabulary, 1, stdout);
+    struct llama_batch batch = llama_batch_init(CONTEXT, 0, 1);
+    for (int32_t position; !fflush(stdout) && read_integers(&position, 1);) {
+        if (!read_integers(&batch.n_tokens, 1) || batch.n_tokens > CONTEXT) return 1;
+        if (!read_integers(batch.token, batch.n_tokens)) return 1;
+        for (int i = 0; i < batch.n_tokens; i++) {
+            batch.pos[i] = position + i;
+            batch.n_seq_id[i] = batch.logits[i] = 1;
+            batch.seq_id[i][0] = 0;
+        }
+        if (position == 0) llama_memory_clear(llama_get_memory(context), true);
+        if (llama_decode(context, batch)) return 1;
+        fwrite(llama_get_logits(context), sizeof(float) * vocabulary, batch.n_tokens, stdout);
+    }
+    return 0;
+}
