@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "support.h"
 #include "text.h"
 
 #define SHARD_PATTERN "-00000-of-00000.gguf"
@@ -70,8 +71,7 @@ const char *choose_gguf(json_t *files, const char *quant, bool strict) {
     static const char *const nearest[] = {DEFAULT_QUANT, "Q4_K_XL", "Q4_K_S", "IQ4_XS",
                                           "Q4_0",        "Q5_K_M",  "Q6_K",   "Q8_0"};
     const char *name = NULL, *only = NULL;
-    for (size_t i = 0; !name && i < sizeof nearest / sizeof *nearest; i++)
-        name = best_match(files, nearest[i], DYNAMIC_MATCH);
+    for (size_t i = 0; !name && i < COUNT(nearest); i++) name = best_match(files, nearest[i], DYNAMIC_MATCH);
     if (name) return name;
     json_t *entry;
     json_object_foreach(files, name, entry) {

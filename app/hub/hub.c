@@ -12,6 +12,7 @@
 #include "choose.h"
 #include "progress.h"
 #include "remote.h"
+#include "support.h"
 #include "text.h"
 
 #define INDEX_FILE "model.safetensors.index.json"
@@ -112,7 +113,7 @@ static bool download_checkpoint(request *asked, const hub_listing *listing, cons
     if (!remote_download(repository, listing, "config.json")) return false;
     /* A dry run refuses an unsupported model or mix before its gigabytes are fetched. */
     if (kq_convert(folder, NULL, asked->mix, NULL, NULL) != KQ_OK) return hub_fail("%s", kq_last_error());
-    for (size_t i = 0; i < sizeof optional / sizeof *optional; i++)
+    for (size_t i = 0; i < COUNT(optional); i++)
         if (json_object_get(listing->files, optional[i]) && !remote_download(repository, listing, optional[i]))
             return false;
     return remote_download(repository, listing, "tokenizer.json") && download_weights(repository, listing);

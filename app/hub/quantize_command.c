@@ -4,6 +4,7 @@
 
 #include "hub.h"
 #include "progress.h"
+#include "support.h"
 #include "text.h"
 
 static const char usage[] = "usage: keepquant quantize FOLDER OUT.gguf [MIX]\n"
@@ -19,8 +20,8 @@ int quantize_command(int argc, char **argv) {
     /* The extension keeps a mix in the wrong place from becoming a file's name, and an input from being replaced. */
     if (!well_formed || !ends_with(argv[2], ".gguf")) {
         fputs(usage, stderr);
-        return 2;
+        return EXIT_USAGE;
     }
     const kq_status status = convert_with_progress(argv[1], argv[2], argc == 4 ? argv[3] : NULL);
-    return status == KQ_OK ? 0 : status == KQ_ERROR_ARGUMENT ? 2 : 1;
+    return status == KQ_OK ? EXIT_SUCCESS : status == KQ_ERROR_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
 }
