@@ -53,7 +53,7 @@ void arm_open_device(arm *opened) {
     if (!opened->device) check(kq_device_open(opened->flags.device, opened->flags.threads, &opened->device));
 }
 
-/* 0 leaves it to the loader to say why nothing fits. */
+/* If not even `needed` fits, the loader will say why. */
 static int choose_context(const arm *opened, int needed, int64_t wanted) {
     kq_inspection *inspection;
     check(kq_inspect(opened->file, opened->device, &opened->flags.load, &inspection));
@@ -64,7 +64,7 @@ static int choose_context(const arm *opened, int needed, int64_t wanted) {
         fail("the prompt has %d tokens, more than the context of %d that the model was trained for; -c sets a longer one",
              needed, trained);
     if (wanted <= longest) return (int)wanted;
-    return needed > longest ? needed : needed > usual / 2 ? longest : usual;
+    return needed > longest ? needed : MIN(longest, MAX(usual, 2 * needed));
 }
 
 static void show_progress(void *user, uint64_t done, uint64_t total) {

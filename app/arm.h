@@ -28,7 +28,7 @@ arm arm_open_other(const arm *first);
 void arm_close(arm *opened);
 
 void arm_open_device(arm *opened);
-/* Without -c, the context is `wanted` tokens, or as near as fits. It fails if that is less than `needed`. */
+/* Without -c, the context is `wanted` tokens if they fit, and else a usual one. It fails below `needed`. */
 void arm_load(arm *opened, int needed, int64_t wanted);
 
 /* With the tokens that the model wants around a text. */

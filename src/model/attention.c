@@ -74,9 +74,7 @@ static kq_matmul_op project(kq_net *net, const kq_value *x, const kq_attention_o
     kq_matmul_op matmul = {x, kq_net_vector(net, "attn_norm.weight", net->width)};
     for (int i = 0; i < PROJECTIONS; i++) {
         kq_product *product = &matmul.products[i];
-        *product = kq_project(net, kq_net_find(net, "attn_qkv.weight")
-                                       ? kq_net_experts(net, "attn_qkv.weight", net->width, slices[i], 1)
-                                       : kq_net_matrix(net, weights[i], net->width, slices[i].count));
+        *product = kq_project(net, kq_net_part(net, weights[i], "attn_qkv.weight", net->width, slices[i], 1));
         product->bias = kq_net_optional(net, "attn_qkv.bias", slices[i]);
         if (!product->bias) product->bias = kq_net_optional(net, biases[i], kq_whole(slices[i].count));
     }

@@ -31,16 +31,21 @@ static kq_delta_op read_shape(kq_net *net) {
     return op;
 }
 
+static kq_product project(kq_net *net, const char *name, const char *fused, kq_slice rows) {
+    return kq_project(net, kq_net_part(net, name, fused, net->width, rows, 1));
+}
+
 void kq_gated_delta_net(kq_net *net, const kq_value *x) {
     kq_delta_op op = read_shape(net);
-    const int values = kq_net_times(net, op.value_heads, op.head_size);
-    const int channels = kq_net_times(net, 2 * op.key_heads + op.value_heads, op.head_size);
+    const int heads = op.value_heads, values = kq_net_times(net, heads, op.head_size);
+    const int channels = kq_net_times(net, 2 * op.key_heads + heads, op.head_size);
 
     const kq_vector *norm = kq_net_vector(net, "attn_norm.weight", net->width);
-    const kq_product qkv = kq_project(net, kq_net_matrix(net, "attn_qkv.weight", net->width, channels));
-    const kq_product gate = kq_project(net, kq_net_matrix(net, "attn_gate.weight", net->width, values));
-    const kq_product alpha = kq_project(net, kq_net_matrix(net, "ssm_alpha.weight", net->width, op.value_heads));
-    const kq_product beta = kq_project(net, kq_net_matrix(net, "ssm_beta.weight", net->width, op.value_heads));
+    const char *wide = "attn_qkv_gate.weight", *narrow = "ssm_beta_alpha.weight";
+    const kq_product qkv = project(net, "attn_qkv.weight", wide, (kq_slice){0, channels, channels + values});
+    const kq_product gate = project(net, "attn_gate.weight", wide, (kq_slice){channels, values, channels + values});
+    const kq_product beta = project(net, "ssm_beta.weight", narrow, (kq_slice){0, heads, 2 * heads});
+    const kq_product alpha = project(net, "ssm_alpha.weight", narrow, (kq_slice){heads, heads, 2 * heads});
     kq_multiply(net, (kq_matmul_op){x, norm, .products = {qkv, gate, alpha, beta}});
 
     op.qkv = qkv.output;
@@ -48,8 +53,8 @@ void kq_gated_delta_net(kq_net *net, const kq_value *x) {
     op.alpha = alpha.output;
     op.beta = beta.output;
     op.filter = kq_net_table(net, "ssm_conv1d.weight", KQ_CONV_TAPS, channels);
-    op.decay_rate = kq_net_vector(net, "ssm_a", op.value_heads);
-    op.alpha_bias = kq_net_vector(net, kq_net_find(net, "ssm_dt") ? "ssm_dt" : "ssm_dt.bias", op.value_heads);
+    op.decay_rate = kq_net_vector(net, "ssm_a", heads);
+    op.alpha_bias = kq_net_vector(net, kq_net_find(net, "ssm_dt") ? "ssm_dt" : "ssm_dt.bias", heads);
     op.norm = kq_net_vector(net, "ssm_norm.weight", op.head_size);
     op.output = kq_program_value(net->program, values, 1);
     kq_program_add(net->program, (kq_op){KQ_OP_DELTA, .delta = op});

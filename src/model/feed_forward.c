@@ -10,6 +10,8 @@ static kq_product swiglu(kq_net *net, const char *gate, const char *up, int widt
 
 void kq_feed_forward(kq_net *net, const kq_value *x, const char *norm) {
     const int width = kq_net_size(net, "feed_forward_length", KQ_REQUIRED);
+    if (kq_net_find(net, "ffn_gate.bias") || kq_net_find(net, "ffn_up.bias"))
+        kq_net_fail(net, KQ_ERROR_UNSUPPORTED, "layer %d has ffn_gate.bias or ffn_up.bias, which no kernel adds", net->layer);
     const kq_vector *input_norm = kq_net_vector(net, norm, net->width);
     const kq_product hidden = swiglu(net, "ffn_gate.weight", "ffn_up.weight", width);
     kq_multiply(net, (kq_matmul_op){x, input_norm, .products = {hidden}});
@@ -22,18 +24,13 @@ static const kq_value *run_experts(kq_net *net, const kq_value *x, const kq_vect
     const int experts = route->logits->width;
     const char *fused = "ffn_gate_up_exps.weight";
     kq_product hidden = {.output = kq_program_value(net->program, width, route->slots)};
-    if (kq_net_find(net, fused)) {
-        hidden.gate = kq_net_experts(net, fused, net->width, (kq_slice){0, width, 2 * width}, experts);
-        hidden.weight = kq_net_experts(net, fused, net->width, (kq_slice){width, width, 2 * width}, experts);
-    } else {
-        hidden.gate = kq_net_experts(net, "ffn_gate_exps.weight", net->width, kq_whole(width), experts);
-        hidden.weight = kq_net_experts(net, "ffn_up_exps.weight", net->width, kq_whole(width), experts);
-    }
+    hidden.gate = kq_net_part(net, "ffn_gate_exps.weight", fused, net->width, (kq_slice){0, width, 2 * width}, experts);
+    hidden.weight = kq_net_part(net, "ffn_up_exps.weight", fused, net->width, (kq_slice){width, width, 2 * width}, experts);
     kq_multiply(net,
                 (kq_matmul_op){x, norm, .products = {hidden}, .expert_ids = route->expert_ids, .slots = route->slots});
 
     const kq_product down = {
-        .weight = kq_net_experts(net, "ffn_down_exps.weight", width, kq_whole(net->width), experts),
+        .weight = kq_net_experts(net, "ffn_down_exps.weight", width, net->width, experts),
         .output = kq_program_value(net->program, net->width, route->slots),
     };
     kq_multiply(net, (kq_matmul_op){hidden.output, .products = {down}, .expert_ids = route->expert_ids,

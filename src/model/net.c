@@ -121,15 +121,24 @@ static const char *find_origin(kq_net *net, const char *name, int columns, int r
     return tensor->name;
 }
 
-const kq_weight *kq_net_experts(kq_net *net, const char *name, int columns, kq_slice rows, int experts) {
+static const kq_weight *add_weight(kq_net *net, const char *name, int columns, kq_slice rows, int experts) {
     kq_origin origin;
     name = find_origin(net, name, columns, rows.total, experts, &origin);
     origin.first = rows.first;
     return kq_program_weight(net->program, name, origin, columns, rows.count, experts);
 }
 
+const kq_weight *kq_net_experts(kq_net *net, const char *name, int columns, int rows, int experts) {
+    return add_weight(net, name, columns, kq_whole(rows), experts);
+}
+
+const kq_weight *kq_net_part(kq_net *net, const char *name, const char *fused, int columns, kq_slice rows, int experts) {
+    return kq_net_find(net, fused) ? add_weight(net, fused, columns, rows, experts)
+                                   : kq_net_experts(net, name, columns, rows.count, experts);
+}
+
 const kq_weight *kq_net_matrix(kq_net *net, const char *name, int columns, int rows) {
-    return kq_net_experts(net, name, columns, kq_whole(rows), 1);
+    return kq_net_experts(net, name, columns, rows, 1);
 }
 
 const kq_vector *kq_net_table(kq_net *net, const char *name, int columns, int rows) {

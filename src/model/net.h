@@ -49,7 +49,9 @@ typedef struct {
 
 static inline kq_slice kq_whole(int count) { return (kq_slice){0, count, count}; }
 
-const kq_weight *kq_net_experts(kq_net *net, const char *name, int columns, kq_slice rows, int experts);
+const kq_weight *kq_net_experts(kq_net *net, const char *name, int columns, int rows, int experts);
+/* The tensor `name`, unless the file has `fused`: then these rows of that. */
+const kq_weight *kq_net_part(kq_net *net, const char *name, const char *fused, int columns, kq_slice rows, int experts);
 const kq_weight *kq_net_matrix(kq_net *net, const char *name, int columns, int rows);
 const kq_vector *kq_net_vector(kq_net *net, const char *name, int length);
 /* A small matrix, read as a vector of its rows. */

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/half.h"
 
-enum { PART_BYTES = 32 << 20, DECODED_AT_ONCE = 16 * KQ_WIDE_BLOCK };
+enum { HOST_PART_BYTES = 8 << 20, ACCELERATOR_PART_BYTES = 32 << 20, DECODED_AT_ONCE = 16 * KQ_WIDE_BLOCK };
 
 static void expand(const kq_format *format, const uint8_t *blocks, int64_t weights, uint16_t *halves) {
     float floats[DECODED_AT_ONCE];
@@ -42,7 +42,8 @@ static kq_status send_parts(kq_device *device, const kq_weight *weight, const kq
 
 kq_status kq_upload_weight(kq_device *device, const kq_weight *weight, const kq_weight_source *source) {
     const size_t row_bytes = kq_row_bytes(weight->format, weight->columns);
-    const size_t rows = KQ_MAX(PART_BYTES / row_bytes / KQ_UPLOAD_ROWS, 1) * KQ_UPLOAD_ROWS;
+    const size_t part_bytes = device->host_memory ? HOST_PART_BYTES : ACCELERATOR_PART_BYTES;
+    const size_t rows = KQ_MAX(part_bytes / row_bytes / KQ_UPLOAD_ROWS, 1) * KQ_UPLOAD_ROWS;
     kq_weight_part most = {.rows = (int)KQ_MIN(rows, (size_t)weight->rows), .experts = 1};
     if (!source->expert_stride) most.experts = (int)KQ_MIN(rows / (size_t)most.rows, (size_t)weight->experts);
     if (weight->format == source->format) return send_parts(device, weight, source, most, NULL);
