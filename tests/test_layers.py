@@ -14,7 +14,7 @@ CLEAN = {
     "src/program/bind.h": '#include "backend/ref/ref.h"',
     "src/backend/backend.h": "",
     "src/backend/ref/ref.h": '#include "backend/backend.h"',
-    "src/backend/cpu/overrides.h": "int kq_q4_k_dot;",
+    "src/backend/cpu/fast.h": "/* Overrides. */ int kq_q4_k_dot;",
     "app/main.c": '/* Q4_K */ const char *mix = "Q4_K_M", *advice = "try Q4_K";',
 }
 

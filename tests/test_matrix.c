@@ -160,7 +160,8 @@ static void bad_shapes_are_refused(void **state) {
                  "MiB free");
 
     kq_device bare = *reference_device();
-    bare.kernel_count = 0;
+    bare.kernels = &(kq_kernel){KQ_OP_MATMUL, kq_format_find(Q4_K), "wider rows only", .size_step = 2 * COLUMNS};
+    bare.kernel_count = 1;
     assert_fails(kq_matrix_create(&bare, &plain, blocks, (size_t)ROWS * Q4_K_ROW, &matrix), KQ_ERROR_UNSUPPORTED,
                  "ref has no kernel for a Q4_K matrix");
 }

@@ -3,7 +3,7 @@
 1. A model includes no back end. Each folder of src/backend is one; its loose files are the interface that they share.
 2. A back end includes no model, no GGUF and no other back end.
 3. The library and the program name no quantized format outside src/format and a back end's overrides, which are the
-   files with "override" in their path. Comments and messages may name them, and so may app/hub, where the same words
+   files that open with "/* Overrides". Comments and messages may name them, and so may app/hub, where the same words
    are labels in published file names.
 """
 
@@ -51,8 +51,9 @@ def may_include(user: tuple[str, ...], header: tuple[str, ...]) -> bool:
     return True
 
 
-def may_name_formats(name: str) -> bool:
-    return name.startswith(("src/format/", "app/hub/")) or (name.startswith("src/backend/") and "override" in name)
+def may_name_formats(name: str, text: str) -> bool:
+    is_override = name.startswith("src/backend/") and text.startswith("/* Overrides")
+    return is_override or name.startswith(("src/format/", "app/hub/"))
 
 
 def breaches(root: Path) -> Iterator[str]:
@@ -67,7 +68,7 @@ def breaches(root: Path) -> Iterator[str]:
             for header in sorted(included(source, path)):
                 if not may_include(name.parts[1:], header.relative_to(source).parts):
                     yield f"{name}: includes {header.relative_to(source)}"
-        if may_name_formats(name.as_posix()):
+        if may_name_formats(name.as_posix(), path.read_text()):
             continue
         for number, line in enumerate(code(path).splitlines(), 1):
             if match := format_name.search(line):
