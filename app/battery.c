@@ -114,10 +114,8 @@ static void print_prompts(const record *asked) {
 
 int battery_command(const options *flags) {
     const int tasks = (flags->against || flags->against_model) + !!flags->oracle_path + !!flags->record_path + flags->list_prompts;
-    if (tasks > 1) fail_usage("give only one of --against, --oracle, --record and --prompts");
-    options settings = *flags;
-    if (!tasks) settings.against = "cpu";
-    arm model = arm_open(&settings);
+    if (tasks != 1) fail_usage("give one of --against, --against-model, --oracle, --record and --prompts");
+    arm model = arm_open(flags);
     record answers;
     bool passed = true;
     if (flags->list_prompts) {

@@ -5,7 +5,7 @@
 #include "base/error.h"
 #include "base/half.h"
 
-enum { HOST_PART_BYTES = 8 << 20, ACCELERATOR_PART_BYTES = 32 << 20, DECODED_AT_ONCE = 16 * KQ_WIDE_BLOCK };
+enum { HOST_PART_BYTES = 4 << 20, ACCELERATOR_PART_BYTES = 32 << 20, DECODED_AT_ONCE = 16 * KQ_WIDE_BLOCK };
 
 static void expand(const kq_format *format, const uint8_t *blocks, int64_t weights, uint16_t *halves) {
     float floats[DECODED_AT_ONCE];
