@@ -1,7 +1,6 @@
 #include "arm.h"
 
 #include <string.h>
-#include <sys/resource.h>
 #include <unistd.h>
 
 #include "hub/hub.h"
@@ -31,13 +30,23 @@ arm arm_open_other(const arm *first) {
     return other;
 }
 
+/* Not getrusage, whose peak includes that of the process which started this one. */
+static uint64_t peak_resident_bytes(void) {
+    static const char key[] = "VmHWM:";
+    FILE *status = fopen("/proc/self/status", "r");
+    if (!status) fail("cannot read /proc/self/status");
+    uint64_t kibibytes = 0;
+    for (char line[256]; fgets(line, sizeof line, status);)
+        if (!strncmp(line, key, strlen(key))) kibibytes = strtoull(line + strlen(key), NULL, 10);
+    fclose(status);
+    return kibibytes << 10;
+}
+
 static void report_memory(const arm *opened) {
     const kq_model_info *info = opened->info;
-    struct rusage usage;
-    getrusage(RUSAGE_SELF, &usage);
     fprintf(stderr, "memory: forecast %.1f MiB", mebibytes(info->total_bytes));
     if (info->measured_bytes) fprintf(stderr, ", measured on the device %.1f MiB", mebibytes(info->measured_bytes));
-    fprintf(stderr, ", peak host RSS %.1f MiB\n", mebibytes((uint64_t)usage.ru_maxrss << 10));
+    fprintf(stderr, ", peak host RSS %.1f MiB\n", mebibytes(peak_resident_bytes()));
 }
 
 void arm_close(arm *opened) {
@@ -61,7 +70,8 @@ static int choose_context(const arm *opened, int needed, int64_t wanted) {
     const int trained = inspection->model.trained_context;
     kq_inspection_free(inspection);
     if (needed > trained)
-        fail("the prompt has %d tokens, more than the context of %d that the model was trained for; -c sets a longer one",
+        fail("the prompt has %d tokens, more than the context of %d that the model was trained for; -c sets a longer "
+             "one",
              needed, trained);
     if (wanted <= longest) return (int)wanted;
     return needed > longest ? needed : MIN(longest, MAX(usual, 2 * needed));
@@ -90,7 +100,8 @@ void arm_load(arm *opened, int needed, int64_t wanted) {
     const kq_model_info *info = opened->info = kq_model_describe(opened->model);
     if (!opened->flags.verbose) return;
     fprintf(stderr, "loaded %s, %.2f billion parameters, on %s in %.2f s, with a context of %d\n", info->architecture,
-            (double)info->parameters / 1e9, kq_device_describe(opened->device).name, seconds_now() - start, info->context);
+            (double)info->parameters / 1e9, kq_device_describe(opened->device).name, seconds_now() - start,
+            info->context);
 }
 
 tokens arm_tokenize(arm *opened, const char *data, size_t size) {

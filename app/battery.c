@@ -32,7 +32,8 @@ typedef struct {
 
 static record tokenize_prompts(arm *model) {
     record asked = {0};
-    for (int i = 0; i < BATTERY_PROMPTS; i++) asked.answers[i].prompt = arm_tokenize(model, prompts[i], strlen(prompts[i]));
+    for (int i = 0; i < BATTERY_PROMPTS; i++)
+        asked.answers[i].prompt = arm_tokenize(model, prompts[i], strlen(prompts[i]));
     return asked;
 }
 
@@ -81,7 +82,8 @@ static void judge_prompt(arm *model, const answer *oracle, verdict *total) {
     total->max_gap = MAX(total->max_gap, gap);
     json_array_append_new(total->rows, json_pack("{si sf}", "equal_tokens", equal_steps, "gap", gap));
     if (!model->flags.json)
-        printf("prompt %2zu: the first %2d tokens are equal, gap %.4f\n", json_array_size(total->rows), equal_steps, gap);
+        printf("prompt %2zu: the first %2d tokens are equal, gap %.4f\n", json_array_size(total->rows), equal_steps,
+               gap);
     free(ours.logits);
 }
 
@@ -91,7 +93,8 @@ static bool judge(arm *model, const record *oracle, bool must_be_identical) {
     verdict total = {.rows = json_array()};
     for (int i = 0; i < BATTERY_PROMPTS; i++) judge_prompt(model, &oracle->answers[i], &total);
 
-    const bool passed = total.max_gap <= model->flags.max_gap && (!must_be_identical || total.identical == BATTERY_PROMPTS);
+    const bool passed =
+        total.max_gap <= model->flags.max_gap && (!must_be_identical || total.identical == BATTERY_PROMPTS);
     const double mean_divergence = total.divergence_sum / (BATTERY_PROMPTS * BATTERY_STEPS);
     if (model->flags.json)
         print_json(json_pack("{sb si si sf sf sO}", "passed", passed, "strictly_equal", total.equal, "identical_logits",
@@ -100,7 +103,8 @@ static bool judge(arm *model, const record *oracle, bool must_be_identical) {
                    JSON_INDENT(2));
     else
         printf("%s: %d of %d strictly equal, %d with identical logits; largest gap %.4f nat; mean KL divergence %.6f\n",
-               passed ? "passed" : "FAILED", total.equal, BATTERY_PROMPTS, total.identical, total.max_gap, mean_divergence);
+               passed ? "passed" : "FAILED", total.equal, BATTERY_PROMPTS, total.identical, total.max_gap,
+               mean_divergence);
     json_decref(total.rows);
     return passed;
 }
@@ -113,7 +117,8 @@ static void print_prompts(const record *asked) {
 }
 
 int battery_command(const options *flags) {
-    const int tasks = (flags->against || flags->against_model) + !!flags->oracle_path + !!flags->record_path + flags->list_prompts;
+    const int tasks =
+        (flags->against || flags->against_model) + !!flags->oracle_path + !!flags->record_path + flags->list_prompts;
     if (tasks != 1) fail_usage("give one of --against, --against-model, --oracle, --record and --prompts");
     arm model = arm_open(flags);
     record answers;

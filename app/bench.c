@@ -79,7 +79,8 @@ static void print_row(const bench *state, test run, double mean, double deviatio
     print_share(state->limit, median / step_tokens * step_bytes, median * (double)info->token_ops);
 }
 
-static json_t *result_json(const bench *state, test run, double mean, double deviation, double median, json_t *samples) {
+static json_t *result_json(const bench *state, test run, double mean, double deviation, double median,
+                           json_t *samples) {
     const kq_model_info *info = state->model.info;
     const kq_device_info device = kq_device_describe(state->model.device);
     return json_pack("{so ss ss si si si si si si sf sf sf sO sI sI}", "model_filename", json_text(state->model.path),
@@ -107,11 +108,11 @@ static void run_test(bench *state, test run) {
     }
     for (int i = 0; i < count; i++) squares += (speeds[i] - mean) * (speeds[i] - mean);
     qsort(speeds, (size_t)count, sizeof *speeds, compare_speeds);
-    const double deviation = sqrt(squares / MAX(count - 1, 1)), median = (speeds[(count - 1) / 2] + speeds[count / 2]) / 2;
+    const double deviation = sqrt(squares / MAX(count - 1, 1)),
+                 median = (speeds[(count - 1) / 2] + speeds[count / 2]) / 2;
     if (state->results)
         json_array_append_new(state->results, result_json(state, run, mean, deviation, median, samples));
-    else
-        print_row(state, run, mean, deviation, median);
+    else print_row(state, run, mean, deviation, median);
     json_decref(samples);
     free(speeds);
 }
@@ -150,7 +151,8 @@ int bench_command(const options *flags) {
     for (const int *depth = depths.items; depth < depths.items + depths.count; depth++) {
         for (int p = 0; p < prompts.count; p++) run_test(&state, (test){prompts.items[p], 0, *depth, 1});
         for (int n = 0; n < steps.count; n++)
-            for (int s = 0; s < parallel.count; s++) run_test(&state, (test){0, steps.items[n], *depth, parallel.items[s]});
+            for (int s = 0; s < parallel.count; s++)
+                run_test(&state, (test){0, steps.items[n], *depth, parallel.items[s]});
     }
     if (state.results) print_json(state.results, JSON_INDENT(2));
     free(state.feeds);

@@ -38,10 +38,13 @@ static bool is_listed(const kq_type *type, const char *types) {
 static kq_matrix_shape read_shape(const char *item) {
     long sizes[3] = {0};
     size_t count = 0;
-    char *end;
-    do sizes[count] = strtol(count ? end + 1 : item, &end, 10);
-    while (sizes[count] > 0 && sizes[count] <= INT_MAX && ++count < COUNT(sizes) && *end == 'x');
-    if (count < 2 || (*end && *end != ',') || end[-1] == 'x' || (count == 2 && sizes[2]))
+    bool valid = true;
+    char *end = NULL;
+    for (; count < COUNT(sizes) && (!end || *end == 'x'); count++) {
+        sizes[count] = strtol(end ? end + 1 : item, &end, 10);
+        valid = valid && sizes[count] > 0 && sizes[count] <= INT_MAX;
+    }
+    if (!valid || count < 2 || (*end && *end != ','))
         fail_usage("--shape takes ROWSxCOLUMNS or ROWSxCOLUMNSxEXPERTS, not '%s'", item);
     return (kq_matrix_shape){.rows = sizes[0], .columns = sizes[1], .experts = (int)sizes[2], .max_slots = SLOTS};
 }
@@ -59,12 +62,12 @@ static void time_product(kq_device *device, product timed, int tokens, ceiling l
     const double bytes = matrices * weights / timed.type->block_weights * timed.type->block_bytes / seconds;
     const double ops = 2 * weights * tokens * MAX(slots, 1) / seconds;
     if (results) {
-        json_array_append_new(results, json_pack("{ss sI sI si si si sf sf sf sf sf}", "type", timed.type->name, "rows",
-                                                 (json_int_t)shape->rows, "columns", (json_int_t)shape->columns,
-                                                 "experts", shape->experts, "slots", slots, "tokens", tokens, "seconds",
-                                                 seconds, "bytes_per_second", bytes, "ops_per_second", ops,
-                                                 "ceiling_bytes_per_second", limit.bytes_per_second,
-                                                 "ceiling_ops_per_second", limit.ops_per_second));
+        json_array_append_new(results,
+                              json_pack("{ss sI sI si si si sf sf sf sf sf}", "type", timed.type->name, "rows",
+                                        (json_int_t)shape->rows, "columns", (json_int_t)shape->columns, "experts",
+                                        shape->experts, "slots", slots, "tokens", tokens, "seconds", seconds,
+                                        "bytes_per_second", bytes, "ops_per_second", ops, "ceiling_bytes_per_second",
+                                        limit.bytes_per_second, "ceiling_ops_per_second", limit.ops_per_second));
         return;
     }
     printf("| %-8s | %6" PRId64 " | %7" PRId64 " | %7d | %6d | %10.1f | %8.1f | %8.3f |", timed.type->name, shape->rows,
@@ -83,13 +86,15 @@ int bench_kernels_command(const options *flags) {
     const ceiling limit = measure_ceiling(device);
 
     if (!results)
-        puts("| format   |   rows | columns | experts | tokens |         us |     GB/s |    TOP/s |   share of ceiling |\n"
+        puts("| format   |   rows | columns | experts | tokens |         us |     GB/s |    TOP/s |   share of ceiling "
+             "|\n"
              "|---|--:|--:|--:|--:|--:|--:|--:|--:|");
     for (const char *item = shapes; item; item = next_item(item)) {
         product timed = {.shape = read_shape(item)};
         for (size_t i = 0; (timed.type = kq_type_at(i)); i++) {
             /* Unasked, a format whose blocks do not divide the row is left out. Asked for, it is an error. */
-            if (flags->types ? !is_listed(timed.type, flags->types) : timed.shape.columns % timed.type->block_weights != 0)
+            if (flags->types ? !is_listed(timed.type, flags->types)
+                             : timed.shape.columns % timed.type->block_weights != 0)
                 continue;
             timed.shape.type = timed.type->id;
             for (int c = 0; c < counts.count; c++) time_product(device, timed, counts.items[c], limit, results);

@@ -19,7 +19,8 @@ void print_share(ceiling limit, double bytes_per_second, double ops_per_second) 
     } else {
         const double bandwidth = bytes_per_second / limit.bytes_per_second;
         const double arithmetic = ops_per_second / limit.ops_per_second;
-        printf(" %3.0f%% of %-10s |\n", 100 * MAX(bandwidth, arithmetic), bandwidth > arithmetic ? "bandwidth" : "arithmetic");
+        printf(" %3.0f%% of %-10s |\n", 100 * MAX(bandwidth, arithmetic),
+               bandwidth > arithmetic ? "bandwidth" : "arithmetic");
     }
     fflush(stdout);
 }

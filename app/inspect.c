@@ -17,8 +17,8 @@ static const char *mtp_state(const kq_model_info *info) {
 static json_t *tensor_json(const kq_tensor_info *tensor) {
     json_t *shape = json_array();
     for (int i = 0; i < dimensions_of(tensor); i++) json_array_append_new(shape, json_integer(tensor->shape[i]));
-    return json_pack("{so ss so ss ss ss? sI sI}", "name", json_text(tensor->name), "type", tensor->type, "shape", shape,
-                     "role", tensor->role, "route", tensor->route, "kernel", tensor->kernel, "file_bytes",
+    return json_pack("{so ss so ss ss ss? sI sI}", "name", json_text(tensor->name), "type", tensor->type, "shape",
+                     shape, "role", tensor->role, "route", tensor->route, "kernel", tensor->kernel, "file_bytes",
                      (json_int_t)tensor->file_bytes, "resident_bytes", (json_int_t)tensor->resident_bytes);
 }
 
@@ -67,7 +67,8 @@ static void print_summary(const kq_inspection *inspection, const char *device) {
     printf("\n%s: %d layers, %.2f billion parameters, vocabulary %d, trained context %d\n", info->architecture,
            info->layers, (double)info->parameters / 1e9, info->vocabulary, info->trained_context);
     if (info->mtp_blocks || info->mtp_present)
-        printf("MTP is %s: the file %s\n", mtp_state(info), info->mtp_present ? "holds it" : "declares it but lacks it");
+        printf("MTP is %s: the file %s\n", mtp_state(info),
+               info->mtp_present ? "holds it" : "declares it but lacks it");
     if (inspection->refusal) return;
     printf("\nOn %s, for %d x %d tokens in steps of %d:\n", device, info->sequences, info->context, info->batch);
     const char *names[] = {"weights", "cache", "state", "scratch", "total", "budget"};
@@ -75,7 +76,8 @@ static void print_summary(const kq_inspection *inspection, const char *device) {
                               info->scratch_bytes, info->total_bytes, info->budget_bytes};
     for (size_t i = 0; i < COUNT(names); i++) printf("  %-8s %12.1f MiB\n", names[i], mebibytes(bytes[i]));
     fputs(info->fits ? "It fits." : "It does not fit.", stdout);
-    info->max_context ? printf(" The longest context that fits is %d.\n", info->max_context) : puts(" No context does.");
+    info->max_context ? printf(" The longest context that fits is %d.\n", info->max_context)
+                      : puts(" No context does.");
 }
 
 int inspect_command(const options *flags) {
@@ -87,10 +89,8 @@ int inspect_command(const options *flags) {
     if (flags->json) {
         print_as_json(inspection, device.name);
     } else {
-        if (flags->list_ops)
-            fputs(inspection->program, stdout);
-        else
-            print_tensors(inspection);
+        if (flags->list_ops) fputs(inspection->program, stdout);
+        else print_tensors(inspection);
         print_summary(inspection, device.name);
     }
     if (inspection->refusal) fail("%s: %s", model.path, inspection->refusal);

@@ -49,12 +49,9 @@ static int dispatch(int count, char **arguments) {
     const char *name = arguments[0];
     for (size_t i = 0; i < COUNT(commands); i++)
         if (!strcmp(name, commands[i].name)) return run(&commands[i], count, arguments);
-    if (!strcmp(name, "--version"))
-        printf("keepquant %s\n", kq_version());
-    else if (!strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help"))
-        print_commands(stdout);
-    else
-        fail_usage("there is no command '%s'", name);
+    if (!strcmp(name, "--version")) printf("keepquant %s\n", kq_version());
+    else if (!strcmp(name, "--help") || !strcmp(name, "-h") || !strcmp(name, "help")) print_commands(stdout);
+    else fail_usage("there is no command '%s'", name);
     return EXIT_SUCCESS;
 }
 

@@ -48,7 +48,8 @@ static void score_token(scores *total, const float *logits, const float *other_l
     total->same_tops += ours.top == other.top;
 }
 
-static void score_chunk(arm *arms, int arm_count, const kq_token *ids, int length, float *const *logits, scores *total) {
+static void score_chunk(arm *arms, int arm_count, const kq_token *ids, int length, float *const *logits,
+                        scores *total) {
     const int vocabulary = arms->info->vocabulary;
     for (int a = 0; a < arm_count; a++) {
         kq_sequence_clear(arms[a].sequence);
@@ -79,13 +80,12 @@ static void print_scores(const scores *total, int chunks, int length, bool as_js
                                                  "kl_divergence_error", mean_error, "max_kl_divergence",
                                                  total->max_divergence, "same_top_token", same));
         if (!as_json)
-            printf("the other arm's perplexity %.4f\nKL divergence %.6f +/- %.6f, at most %.6f\nsame top token %.2f%%\n",
-                   other, mean, mean_error, total->max_divergence, 100 * same);
+            printf(
+                "the other arm's perplexity %.4f\nKL divergence %.6f +/- %.6f, at most %.6f\nsame top token %.2f%%\n",
+                other, mean, mean_error, total->max_divergence, 100 * same);
     }
-    if (as_json)
-        print_json(result, JSON_INDENT(2));
-    else
-        json_decref(result);
+    if (as_json) print_json(result, JSON_INDENT(2));
+    else json_decref(result);
 }
 
 int perplexity_command(const options *flags) {

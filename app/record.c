@@ -28,7 +28,8 @@ static void read_answer(FILE *file, const char *path, int vocabulary, answer *ou
     read_items(file, path, out->prompt.ids, (size_t)out->prompt.count, sizeof(kq_token));
     read_items(file, path, out->picks, BATTERY_STEPS, sizeof(kq_token));
     for (int i = 0; i < BATTERY_STEPS; i++)
-        if (out->picks[i] < 0 || out->picks[i] >= vocabulary) fail("%s is damaged: it picks token %d", path, out->picks[i]);
+        if (out->picks[i] < 0 || out->picks[i] >= vocabulary)
+            fail("%s is damaged: it picks token %d", path, out->picks[i]);
 
     const size_t count = (size_t)BATTERY_STEPS * (size_t)vocabulary;
     out->logits = allocate(count, sizeof(float));

@@ -16,7 +16,8 @@ static kq_token next_token(const chooser *choose, const kq_token *ids, int count
     arm_feed(choose->model, ids, count, 1, choose->logits, &pick);
     if (!choose->sampler) return pick;
     const kq_sequence *sequence = choose->model->sequence;
-    return kq_sample(choose->sampler, choose->logits, kq_sequence_tokens(sequence), (size_t)kq_sequence_length(sequence));
+    return kq_sample(choose->sampler, choose->logits, kq_sequence_tokens(sequence),
+                     (size_t)kq_sequence_length(sequence));
 }
 
 static void show(const char *piece, const size_t *size) {

@@ -9,10 +9,8 @@ typedef struct {
 static void report(void *user, const char *name, const char *failure) {
     tally *checks = user;
     ++*(failure ? &checks->failed : &checks->passed);
-    if (failure)
-        printf("FAILED %s: %s\n", name, failure);
-    else if (checks->verbose)
-        printf("ok     %s\n", name);
+    if (failure) printf("FAILED %s: %s\n", name, failure);
+    else if (checks->verbose) printf("ok     %s\n", name);
     fflush(stdout);
 }
 

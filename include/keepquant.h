@@ -1,8 +1,8 @@
 /* keepquant: GGUF language models with the weights kept quantized on the device.
  *
  * A function that can fail returns a kq_status, and kq_last_error() then has the message. The library never prints,
- * exits or aborts on input. A device, and everything made on it, serves one thread at a time; a tokenizer may be shared.
- * Every close and free function accepts NULL. Zeroed options mean the defaults. */
+ * exits or aborts on input. A device, and everything made on it, serves one thread at a time; a tokenizer may be
+ * shared. Every close and free function accepts NULL. Zeroed options mean the defaults. */
 #ifndef KEEPQUANT_H
 #define KEEPQUANT_H
 

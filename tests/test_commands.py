@@ -111,8 +111,14 @@ def test_text_files_as_editors_save_them(program, model, saved):
 
 def test_other_bytes(program, model):
     exact = program.json("tokenize", "-m", model, "-bf", written(program, b"a\r\n"))
-    assert exact == program.json("tokenize", "-m", model, "-p", "a\r\n") != program.json("tokenize", "-m", model, "-p", "a")
-    assert "not UTF-8 at byte 3" in program.failure("run", "-m", model, "-f", written(program, "café!".encode("cp1252")))
+    assert (
+        exact
+        == program.json("tokenize", "-m", model, "-p", "a\r\n")
+        != program.json("tokenize", "-m", model, "-p", "a")
+    )
+    assert "not UTF-8 at byte 3" in program.failure(
+        "run", "-m", model, "-f", written(program, "café!".encode("cp1252"))
+    )
 
 
 def test_logits_of_text_and_their_digest(program, model):
@@ -224,6 +230,19 @@ def test_bench(program, model):
     for test in tests:
         assert len(test["samples_ts"]) == 3
         assert test["avg_ts"] == pytest.approx(np.mean(test["samples_ts"]))
+
+
+def test_bench_kernels(program):
+    (test,) = program.json("bench", "--kernels", "--type", "q8_0", "--shape", "512x1024x8", "--tokens", 2, "-o", "json")
+    assert [test[key] for key in ("type", "rows", "columns", "experts", "slots", "tokens")] == [
+        "Q8_0",
+        512,
+        1024,
+        8,
+        8,
+        2,
+    ]
+    assert test["bytes_per_second"] * test["seconds"] == pytest.approx(8 * 512 * 1024 * 34 / 32)
 
 
 def test_devices_and_selftest(program):

@@ -105,7 +105,8 @@ static void test_a_missing_format_is_refused_by_name(void **state) {
     assert_false(inspection->model.fits);
     assert_non_null(strstr(inspection->refusal, "Q6_K:"));
     int refused = 0;
-    for (const kq_tensor_info *tensor = inspection->tensors; tensor < inspection->tensors + inspection->tensor_count; tensor++) {
+    for (const kq_tensor_info *tensor = inspection->tensors; tensor < inspection->tensors + inspection->tensor_count;
+         tensor++) {
         char word[80];
         snprintf(word, sizeof word, " %s", tensor->name);
         const bool lacks_kernel = !strcmp(tensor->type, "Q6_K");
@@ -155,7 +156,8 @@ static void test_the_fit_is_checked_to_the_byte(void **state) {
 
     /* A budget is no licence to take more than there is. */
     spy.free_bytes = needed - 1;
-    expect_refusal(file, (kq_model_options){.context = 1000, .memory_budget = 2 * needed}, KQ_ERROR_MEMORY, "free memory");
+    expect_refusal(file, (kq_model_options){.context = 1000, .memory_budget = 2 * needed}, KQ_ERROR_MEMORY,
+                   "free memory");
     kq_file_close(file);
 }
 
@@ -241,7 +243,8 @@ static void test_picks_and_trailing_outputs(void **state) {
     kq_model *model;
     assert_ok(kq_model_load(file, spy.device, &(kq_model_options){.batch = 64}, &model));
     kq_token picks[OUTPUTS];
-    assert_ok(kq_model_step(model, &(kq_feed){kq_model_sequence(model, 0), test_tokens(), COUNT, OUTPUTS, NULL, picks}, 1));
+    assert_ok(
+        kq_model_step(model, &(kq_feed){kq_model_sequence(model, 0), test_tokens(), COUNT, OUTPUTS, NULL, picks}, 1));
     for (size_t i = 0; i < OUTPUTS; i++) {
         const float *row = logits + (COUNT - OUTPUTS + i) * TINY_VOCABULARY;
         assert_in_range(picks[i], 0, TINY_VOCABULARY - 1);

@@ -3,10 +3,11 @@
 import struct
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
 from support.program import IDS, Program
+
+import gguf
 
 F32, F16 = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.F16
 HYBRID = "qwen35 --layers 2 --attention-interval 2 --mix Q5_K"
@@ -161,7 +162,10 @@ def poisoning(name, value):
         (without("blk.1.attn_k.weight"), "tensor blk.1.attn_k.weight is missing"),
         (without("token_embd.weight"), "tensor token_embd.weight is missing"),
         (without("qwen35.embedding_length"), "the key qwen35.embedding_length is missing"),
-        (setting("qwen35.feed_forward_length", 768), "blk.0.ffn_up.weight has shape [256, 512], but the metadata calls"),
+        (
+            setting("qwen35.feed_forward_length", 768),
+            "blk.0.ffn_up.weight has shape [256, 512], but the metadata calls",
+        ),
         (setting("qwen35.attention.head_count", 0), "qwen35.attention.head_count is 0"),
         (setting("qwen35.attention.head_count_kv", 0), "qwen35.attention.head_count_kv is 0"),
         (setting("qwen35.attention.head_count_kv", 3), "not a multiple of its 3 key heads"),

@@ -81,7 +81,8 @@ static kq_feed feed_other(kq_sequence *sequence, int count) {
 }
 
 /* Feeds B's next `count` tokens to `sequence`, between two other feeds, and checks their logits. */
-static void expect_b(conversations *talk, kq_sequence *sequence, int count, const kq_feed *before, const kq_feed *after) {
+static void expect_b(conversations *talk, kq_sequence *sequence, int count, const kq_feed *before,
+                     const kq_feed *after) {
     const int first = kq_sequence_length(sequence);
     kq_feed feeds[3];
     int feed_count = 0;
@@ -118,7 +119,8 @@ static void test_neighbours_and_slots(void **state) {
     float *expected = logits_of(file, reference_device(), (kq_model_options){0}, test_tokens(), B_LENGTH);
     for (kq_device *const *device = test_devices(); *device; device++) {
         conversations talk = {expected};
-        assert_ok(kq_model_load(file, *device, &(kq_model_options){.context = 16, .batch = 8, .sequences = 3}, &talk.model));
+        assert_ok(
+            kq_model_load(file, *device, &(kq_model_options){.context = 16, .batch = 8, .sequences = 3}, &talk.model));
         for (int i = 0; i < 3; i++) talk.slots[i] = kq_model_sequence(talk.model, i);
         converse(&talk);
         kq_model_free(talk.model);

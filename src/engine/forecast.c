@@ -26,7 +26,8 @@ static kq_status check_option(const char *name, int value, int most) {
 static kq_plan plan_at(kq_forecast *forecast, const kq_device *device, int context) {
     const kq_model_info *info = &forecast->info;
     const int tokens = (int)KQ_MIN(info->batch, (int64_t)context * info->sequences);
-    const kq_limits limits = {tokens, KQ_MIN(tokens, KQ_MAX(info->sequences, PLANNED_OUTPUTS)), context, info->sequences};
+    const kq_limits limits = {tokens, KQ_MIN(tokens, KQ_MAX(info->sequences, PLANNED_OUTPUTS)), context,
+                              info->sequences};
     return kq_plan_memory(&forecast->program, device, limits);
 }
 
@@ -34,10 +35,8 @@ static kq_plan plan_at(kq_forecast *forecast, const kq_device *device, int conte
 static int longest_context(kq_forecast *forecast, const kq_device *device, uint64_t budget, int most) {
     int fitting = 0;
     for (int probe = most; fitting < most; probe = fitting + (most - fitting + 1) / 2) {
-        if (plan_at(forecast, device, probe).total <= budget)
-            fitting = probe;
-        else
-            most = probe - 1;
+        if (plan_at(forecast, device, probe).total <= budget) fitting = probe;
+        else most = probe - 1;
     }
     return fitting;
 }

@@ -12,14 +12,15 @@ static kq_status check_fit(const kq_model_info *info, const kq_device *device, c
     if (info->fits) return KQ_OK;
     char shorter[64] = "";
     if (info->max_context) snprintf(shorter, sizeof shorter, "a context of at most %d (-c), ", info->max_context);
-    return kq_fail(KQ_ERROR_MEMORY,
-                   "the model does not fit on device %s: at a context of %d it needs %.1f MiB (weights %.1f, cache %.1f, "
-                   "state %.1f, scratch %.1f), but %s %.1f MiB. Ways out: %s%sa smaller batch (-b), a smaller "
-                   "quantization, or another --device",
-                   device->info.name, info->context, mebibytes(info->total_bytes), mebibytes(info->weight_bytes),
-                   mebibytes(info->cache_bytes), mebibytes(info->state_bytes), mebibytes(info->scratch_bytes),
-                   options->memory_budget ? "the memory budget is" : "the free memory is", mebibytes(info->budget_bytes),
-                   shorter, options->expand ? "leaving out --expand, " : "");
+    return kq_fail(
+        KQ_ERROR_MEMORY,
+        "the model does not fit on device %s: at a context of %d it needs %.1f MiB (weights %.1f, cache %.1f, "
+        "state %.1f, scratch %.1f), but %s %.1f MiB. Ways out: %s%sa smaller batch (-b), a smaller "
+        "quantization, or another --device",
+        device->info.name, info->context, mebibytes(info->total_bytes), mebibytes(info->weight_bytes),
+        mebibytes(info->cache_bytes), mebibytes(info->state_bytes), mebibytes(info->scratch_bytes),
+        options->memory_budget ? "the memory budget is" : "the free memory is", mebibytes(info->budget_bytes), shorter,
+        options->expand ? "leaving out --expand, " : "");
 }
 
 static kq_status allocate_host_memory(kq_model *model) {
@@ -77,10 +78,8 @@ static kq_status upload_constants(kq_model *model, const kq_model_options *optio
         if (!constant->is_vector)
             progress.total += constant->origin.size / constant->origin.expert_rows * constant->weight.rows;
     for (const kq_constant *constant = constants; constant; constant = constant->next) {
-        if (!constant->is_vector)
-            KQ_TRY(upload_weight(model->device, constant, &progress));
-        else if (constant->size) /* else only a derivation reads it */
-            KQ_TRY(upload_vector(model->device, constant));
+        if (!constant->is_vector) KQ_TRY(upload_weight(model->device, constant, &progress));
+        else if (constant->size) /* else only a derivation reads it */ KQ_TRY(upload_vector(model->device, constant));
         if (!constant->derive) kq_gguf_release(constant->origin.data, constant->origin.size);
     }
     return KQ_OK;

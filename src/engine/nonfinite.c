@@ -42,10 +42,10 @@ kq_status kq_explain_nonfinite_logits(const kq_program *program) {
     for (const kq_constant *constant = program->constants; constant; constant = constant->next) {
         if (constant->derive || tensor_is_finite(&constant->origin)) continue;
         const kq_format *format = constant->origin.format;
-        return kq_fail(KQ_ERROR_NUMERIC,
-                       "the logits are not finite: tensor %s (%s) holds a %s that is NaN or infinite, so the file is damaged",
-                       kq_constant_name(constant), format->type.name,
-                       format->family == KQ_FAMILY_FLOAT ? "value" : "scale");
+        return kq_fail(
+            KQ_ERROR_NUMERIC,
+            "the logits are not finite: tensor %s (%s) holds a %s that is NaN or infinite, so the file is damaged",
+            kq_constant_name(constant), format->type.name, format->family == KQ_FAMILY_FLOAT ? "value" : "scale");
     }
     return kq_fail(KQ_ERROR_NUMERIC, "the logits are not finite, though every weight is: an activation overflowed");
 }

@@ -23,7 +23,8 @@ static kq_status check_feed(const kq_model *model, const kq_feed *feed) {
 }
 
 static kq_status check_feeds(const kq_model *model, const kq_feed *feeds, int count) {
-    if (count < 0 || (count && !feeds)) return kq_fail(KQ_ERROR_ARGUMENT, "a step was given no array of %d feeds", count);
+    if (count < 0 || (count && !feeds))
+        return kq_fail(KQ_ERROR_ARGUMENT, "a step was given no array of %d feeds", count);
     kq_status status = KQ_OK;
     int checked = 0;
     while (checked < count && !(status = check_feed(model, &feeds[checked]))) feeds[checked++].sequence->is_fed = true;

@@ -59,8 +59,9 @@ static kq_attention_op read_shape(kq_net *net, kq_attention_style style) {
         kq_net_fail(net, KQ_ERROR_FORMAT, "attention's %d query heads are not a multiple of its %d key heads", op.heads,
                     op.kv_heads);
     if (value_size != op.head_size)
-        kq_net_fail(net, KQ_ERROR_UNSUPPORTED, "attention's keys have size %d and its values %d, but they must be equal",
-                    op.head_size, value_size);
+        kq_net_fail(net, KQ_ERROR_UNSUPPORTED,
+                    "attention's keys have size %d and its values %d, but they must be equal", op.head_size,
+                    value_size);
     return op;
 }
 

@@ -11,7 +11,8 @@ static kq_product swiglu(kq_net *net, const char *gate, const char *up, int widt
 void kq_feed_forward(kq_net *net, const kq_value *x, const char *norm) {
     const int width = kq_net_size(net, "feed_forward_length", KQ_REQUIRED);
     if (kq_net_find(net, "ffn_gate.bias") || kq_net_find(net, "ffn_up.bias"))
-        kq_net_fail(net, KQ_ERROR_UNSUPPORTED, "layer %d has ffn_gate.bias or ffn_up.bias, which no kernel adds", net->layer);
+        kq_net_fail(net, KQ_ERROR_UNSUPPORTED, "layer %d has ffn_gate.bias or ffn_up.bias, which no kernel adds",
+                    net->layer);
     const kq_vector *input_norm = kq_net_vector(net, norm, net->width);
     const kq_product hidden = swiglu(net, "ffn_gate.weight", "ffn_up.weight", width);
     kq_multiply(net, (kq_matmul_op){x, input_norm, .products = {hidden}});
@@ -25,7 +26,8 @@ static const kq_value *run_experts(kq_net *net, const kq_value *x, const kq_vect
     const char *fused = "ffn_gate_up_exps.weight";
     kq_product hidden = {.output = kq_program_value(net->program, width, route->slots)};
     hidden.gate = kq_net_part(net, "ffn_gate_exps.weight", fused, net->width, (kq_slice){0, width, 2 * width}, experts);
-    hidden.weight = kq_net_part(net, "ffn_up_exps.weight", fused, net->width, (kq_slice){width, width, 2 * width}, experts);
+    hidden.weight =
+        kq_net_part(net, "ffn_up_exps.weight", fused, net->width, (kq_slice){width, width, 2 * width}, experts);
     kq_multiply(net,
                 (kq_matmul_op){x, norm, .products = {hidden}, .expert_ids = route->expert_ids, .slots = route->slots});
 

@@ -41,13 +41,12 @@ static kq_status check_unread_tensors(const kq_file *file, const kq_program *pro
     const kq_gguf_tensor *tensor;
     for (size_t i = 0; (tensor = kq_gguf_tensor_at(file, i)); i++) {
         const kq_constant *constant = kq_program_find(program, tensor->name);
-        if (constant)
-            info->parameters += (uint64_t)constant->origin.elements;
-        else if (is_mtp_tensor(tensor->name, info))
-            info->mtp_present = true;
+        if (constant) info->parameters += (uint64_t)constant->origin.elements;
+        else if (is_mtp_tensor(tensor->name, info)) info->mtp_present = true;
         else if (!starts_with(tensor->name, "v.") && !starts_with(tensor->name, "mm.")) /* a vision tower */
-            return kq_fail(KQ_ERROR_UNSUPPORTED, "tensor %s has no place in a %s model of %d layers as this build runs it",
-                           tensor->name, info->architecture, info->layers);
+            return kq_fail(KQ_ERROR_UNSUPPORTED,
+                           "tensor %s has no place in a %s model of %d layers as this build runs it", tensor->name,
+                           info->architecture, info->layers);
     }
     return KQ_OK;
 }

@@ -35,8 +35,8 @@ static int read_integer(kq_net *net, const char *key, int fallback, int least) {
     if (value) {
         net->program->status = kq_gguf_integer(value, element_of(net, value), &integer);
         if (integer < least || integer > KQ_MAX_SIZE)
-            kq_net_fail(net, KQ_ERROR_FORMAT, "%s is %" PRId64 ", but must be from %d to %d", value->key, integer, least,
-                        KQ_MAX_SIZE);
+            kq_net_fail(net, KQ_ERROR_FORMAT, "%s is %" PRId64 ", but must be from %d to %d", value->key, integer,
+                        least, KQ_MAX_SIZE);
     }
     return net->program->status ? 1 : (int)integer;
 }
@@ -74,10 +74,8 @@ int kq_net_times(kq_net *net, int count, int size) {
 
 static label full_name(const kq_net *net, const char *name) {
     label full;
-    if (net->layer == KQ_NO_LAYER)
-        snprintf(full.text, sizeof full.text, "%s", name);
-    else
-        snprintf(full.text, sizeof full.text, "blk.%d.%s", net->layer, name);
+    if (net->layer == KQ_NO_LAYER) snprintf(full.text, sizeof full.text, "%s", name);
+    else snprintf(full.text, sizeof full.text, "blk.%d.%s", net->layer, name);
     return full;
 }
 
@@ -117,7 +115,8 @@ static const char *find_origin(kq_net *net, const char *name, int columns, int r
         .expert_rows = rows,
     };
     if (origin->format && columns % origin->format->type.block_weights)
-        kq_net_fail(net, KQ_ERROR_FORMAT, "tensor %s has rows of %d, which are not whole blocks", tensor->name, columns);
+        kq_net_fail(net, KQ_ERROR_FORMAT, "tensor %s has rows of %d, which are not whole blocks", tensor->name,
+                    columns);
     return tensor->name;
 }
 
@@ -132,7 +131,8 @@ const kq_weight *kq_net_experts(kq_net *net, const char *name, int columns, int 
     return add_weight(net, name, columns, kq_whole(rows), experts);
 }
 
-const kq_weight *kq_net_part(kq_net *net, const char *name, const char *fused, int columns, kq_slice rows, int experts) {
+const kq_weight *kq_net_part(kq_net *net, const char *name, const char *fused, int columns, kq_slice rows,
+                             int experts) {
     return kq_net_find(net, fused) ? add_weight(net, fused, columns, rows, experts)
                                    : kq_net_experts(net, name, columns, rows.count, experts);
 }

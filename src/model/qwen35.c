@@ -5,10 +5,8 @@
 void kq_build_qwen35(kq_net *net) {
     const kq_value *x = kq_embedding(net);
     while (kq_next_layer(net)) {
-        if (kq_layer_is_recurrent(net))
-            kq_gated_delta_net(net, x);
-        else
-            kq_attention(net, x, (kq_attention_style){.head_norm = true, .gated = true});
+        if (kq_layer_is_recurrent(net)) kq_gated_delta_net(net, x);
+        else kq_attention(net, x, (kq_attention_style){.head_norm = true, .gated = true});
         kq_feed_forward(net, x, "post_attention_norm.weight");
     }
     kq_head(net, x);

@@ -4,10 +4,8 @@
 void kq_build_qwen35moe(kq_net *net) {
     const kq_value *x = kq_embedding(net);
     while (kq_next_layer(net)) {
-        if (kq_layer_is_recurrent(net))
-            kq_gated_delta_net(net, x);
-        else
-            kq_attention(net, x, (kq_attention_style){.head_norm = true, .gated = true});
+        if (kq_layer_is_recurrent(net)) kq_gated_delta_net(net, x);
+        else kq_attention(net, x, (kq_attention_style){.head_norm = true, .gated = true});
         const int width = kq_net_size(net, "expert_feed_forward_length", KQ_REQUIRED);
         const int shared_width = kq_net_size(net, "expert_shared_feed_forward_length", KQ_REQUIRED);
         kq_mixture_of_experts(net, x, "post_attention_norm.weight", (kq_experts_style){width, shared_width});

@@ -5,7 +5,7 @@
 
 typedef struct {
     double log_base;
-    double factor;             /* positions are divided by it */
+    double factor;              /* positions are divided by it */
     double ramp_low, ramp_high; /* YaRN: pairs up to the first escape the factor, and pairs from the second take it */
     const kq_vector *divisors;
 } rope_recipe;
@@ -38,8 +38,7 @@ static kq_status derive_steps(const void *recipe, int pairs, void *elements) {
         const double scaled = KQ_MIN(KQ_MAX(ramp, 0), 1);
         double turns = exponential(-rope->log_base * i / pairs) * (scaled / rope->factor + (1 - scaled)) / (2 * M_PI);
         if (divisors) turns /= ((const float *)divisors)[i];
-        if (isfinite(turns))
-            steps[i] = (uint32_t)(uint64_t)((turns - floor(turns)) * 0x1p32 + 0.5);
+        if (isfinite(turns)) steps[i] = (uint32_t)(uint64_t)((turns - floor(turns)) * 0x1p32 + 0.5);
         else
             status = kq_fail(KQ_ERROR_FORMAT, "rope_freqs.weight or the RoPE keys give pair %d no finite frequency", i);
     }

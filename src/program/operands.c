@@ -1,11 +1,11 @@
 #include "program/operands.h"
 
 /* Appends an operand, unless it is absent. */
-#define APPEND(list, operand)        \
-    do {                             \
-        size_t end = 0;              \
-        while ((list)[end]) end++;   \
-        (list)[end] = (operand);     \
+#define APPEND(list, operand)      \
+    do {                           \
+        size_t end = 0;            \
+        while ((list)[end]) end++; \
+        (list)[end] = (operand);   \
     } while (0)
 
 static kq_operands matmul_operands(const kq_matmul_op *op) {

@@ -46,10 +46,8 @@ static uint64_t plan_values(kq_program *program, const kq_limits *limits) {
     kq_buffer *live = NULL;
     for (kq_buffer *buffer = program->buffers; buffer; buffer = buffer->next) {
         for (kq_buffer **link = &live; *link;) {
-            if (last_protected_op(program, *link) < buffer->first_op)
-                *link = (*link)->next_live;
-            else
-                link = &(*link)->next_live;
+            if (last_protected_op(program, *link) < buffer->first_op) *link = (*link)->next_live;
+            else link = &(*link)->next_live;
         }
         const size_t rows = buffer->rows ? (size_t)buffer->rows * (size_t)limits->tokens : (size_t)limits->outputs;
         buffer->size = aligned(rows * buffer->value.stride * sizeof(float));

@@ -14,8 +14,8 @@ typedef struct {
     const uint8_t *data;     /* of the whole tensor, as are `size` and `elements` */
     size_t size;
     int64_t elements;
-    int64_t first;        /* the part's first row, or a vector's first element */
-    int64_t expert_rows;  /* rows from one matrix of the tensor to the next */
+    int64_t first;       /* the part's first row, or a vector's first element */
+    int64_t expert_rows; /* rows from one matrix of the tensor to the next */
 } kq_origin;
 
 /* Computes a vector that no tensor holds. It runs at load, and may read weights. */

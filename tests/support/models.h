@@ -5,7 +5,8 @@
 
 enum { TINY_VOCABULARY = 512, MOST_TEST_TOKENS = 1024 };
 
-/* `arguments` follow the preset's name in one string: "qwen35 --value-heads 6". The file has no name once it is open. */
+/* `arguments` follow the preset's name in one string: "qwen35 --value-heads 6". The file has no name once it is open.
+ */
 kq_file *synthetic_file(const char *arguments);
 
 /* MOST_TEST_TOKENS ids, the same on every call. */

@@ -3,10 +3,10 @@
 import json
 import subprocess
 
-import gguf
 import numpy as np
-
 from support.checkpoints import read_gguf
+
+import gguf
 
 IDS = "5,300,17,17,256,90,411,3,77"
 
