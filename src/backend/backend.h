@@ -45,9 +45,9 @@ struct kq_device {
     kq_device_info info;
     const kq_kernel *kernels;
     size_t kernel_count;
-    bool host_memory;         /* whether device pointers are host pointers */
-    uint64_t transfers;       /* copies and waits between host and device so far */
-    uint64_t step_transfers;  /* those of them that fell between a step's first and last kernel */
+    bool host_memory;        /* whether device pointers are host pointers */
+    uint64_t transfers;      /* copies and waits between host and device so far */
+    uint64_t step_transfers; /* those of them that fell between a step's first and last kernel */
 };
 
 struct kq_backend {

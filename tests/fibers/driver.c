@@ -73,7 +73,9 @@ int cuModuleLoadData(void **module, const void *image) {
 }
 
 int cuModuleUnload(void *module) { return dlclose(module); }
-int cuModuleGetFunction(void **function, void *module, const char *name) { return (*function = dlsym(module, name)) ? 0 : NOT_FOUND; }
+int cuModuleGetFunction(void **function, void *module, const char *name) {
+    return (*function = dlsym(module, name)) ? 0 : NOT_FOUND;
+}
 int cuFuncGetAttribute(int *value, int attribute, void *function) { return *value = 0, 0; }
 int cuFuncSetAttribute(void *function, int attribute, int value) { return 0; }
 
@@ -98,11 +100,14 @@ int cuLaunchKernelEx(const kq_cu_launch *launch, void *function, void **paramete
 /* A block's size is kept before it. */
 enum { HEADER_BYTES = 256 };
 
-int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) { return *free_bytes = memory_bytes - used_bytes, *total_bytes = memory_bytes, 0; }
+int cuMemGetInfo_v2(size_t *free_bytes, size_t *total_bytes) {
+    return *free_bytes = memory_bytes - used_bytes, *total_bytes = memory_bytes, 0;
+}
 
 int cuMemAlloc_v2(void **address, size_t size) {
     void *block;
-    if (size > memory_bytes - used_bytes || posix_memalign(&block, HEADER_BYTES, HEADER_BYTES + size)) return KQ_CU_OUT_OF_MEMORY;
+    if (size > memory_bytes - used_bytes || posix_memalign(&block, HEADER_BYTES, HEADER_BYTES + size))
+        return KQ_CU_OUT_OF_MEMORY;
     used_bytes += *(size_t *)block = size;
     *address = (char *)block + HEADER_BYTES;
     return 0;
@@ -114,10 +119,14 @@ int cuMemFree_v2(void *address) {
     return free(block), 0;
 }
 
-int cuMemHostAlloc(void **host, size_t size, unsigned flags) { return (*host = malloc(size)) ? 0 : KQ_CU_OUT_OF_MEMORY; }
+int cuMemHostAlloc(void **host, size_t size, unsigned flags) {
+    return (*host = malloc(size)) ? 0 : KQ_CU_OUT_OF_MEMORY;
+}
 int cuMemFreeHost(void *host) { return free(host), 0; }
 
-int cuMemGetAllocationGranularity(size_t *size, const kq_cu_memory_properties *kind, int option) { return *size = (size_t)getpagesize(), 0; }
+int cuMemGetAllocationGranularity(size_t *size, const kq_cu_memory_properties *kind, int option) {
+    return *size = (size_t)getpagesize(), 0;
+}
 
 int cuMemAddressReserve(void **address, size_t size, size_t alignment, void *hint, uint64_t flags) {
     *address = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -125,11 +134,15 @@ int cuMemAddressReserve(void **address, size_t size, size_t alignment, void *hin
 }
 
 int cuMemAddressFree(void *address, size_t size) { return munmap(address, size); }
-int cuMemCreate(uint64_t *pages, size_t size, const kq_cu_memory_properties *kind, uint64_t flags) { return *pages = 1, 0; }
+int cuMemCreate(uint64_t *pages, size_t size, const kq_cu_memory_properties *kind, uint64_t flags) {
+    return *pages = 1, 0;
+}
 int cuMemRelease(uint64_t pages) { return 0; }
 int cuMemMap(void *address, size_t size, size_t offset, uint64_t pages, uint64_t flags) { return 0; }
 int cuMemUnmap(void *address, size_t size) { return 0; }
-int cuMemSetAccess(void *address, size_t size, const kq_cu_access *access, size_t count) { return mprotect(address, size, PROT_READ | PROT_WRITE); }
+int cuMemSetAccess(void *address, size_t size, const kq_cu_access *access, size_t count) {
+    return mprotect(address, size, PROT_READ | PROT_WRITE);
+}
 
 static int transfer(void *to, const void *from, size_t size) {
     if (!capture && size) memcpy(to, from, size);
@@ -163,7 +176,9 @@ int cuGraphDestroy(void *graph) {
     return free(recorded), 0;
 }
 
-int cuGraphInstantiateWithFlags(void **replay, void *graph, uint64_t flags) { return ((recording *)(*replay = graph))->owners++, 0; }
+int cuGraphInstantiateWithFlags(void **replay, void *graph, uint64_t flags) {
+    return ((recording *)(*replay = graph))->owners++, 0;
+}
 int cuGraphUpload(void *replay, void *stream) { return 0; }
 int cuGraphExecDestroy(void *replay) { return cuGraphDestroy(replay); }
 

@@ -1,4 +1,5 @@
-/* Hopper's primitives on host fibers. Products finish at once, and a block starts only when the one before has ended. */
+/* Hopper's primitives on host fibers. Products finish at once, and a block starts only when the one before has ended.
+ */
 #pragma once
 
 KQ_INLINE void kq_wgmma(int *c, int n, const uint32_t a[4], bool a_signed, uint64_t b, bool b_signed, bool add) {

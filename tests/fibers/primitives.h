@@ -7,10 +7,10 @@
 #include "fibers/scheduler.h"
 
 #define KQ_KERNEL(name, type, threads, blocks) KQ_KERNEL_EXPANDED(name, type, threads)
-#define KQ_KERNEL_EXPANDED(name, type, threads)                                                                        \
-    static void name##_body(const type *args);                                                                         \
-    static void name##_entry(const void *args) { name##_body(args); }                                                  \
-    __attribute__((visibility("default"))) const fiber_kernel name = {name##_entry, sizeof(type), threads};            \
+#define KQ_KERNEL_EXPANDED(name, type, threads)                                                             \
+    static void name##_body(const type *args);                                                              \
+    static void name##_entry(const void *args) { name##_body(args); }                                       \
+    __attribute__((visibility("default"))) const fiber_kernel name = {name##_entry, sizeof(type), threads}; \
     static void name##_body(const type *args)
 
 #define KQ_SHARED static __attribute__((aligned(128)))
@@ -31,7 +31,9 @@ KQ_INLINE uint32_t kq_ballot(bool x) { return fiber_ballot(x); }
 KQ_INLINE uint32_t kq_warp_max(uint32_t x) { return fiber_warp_max(x); }
 KQ_INLINE int kq_lowest_bit(uint32_t x) { return __builtin_ctz(x); }
 
-KQ_INLINE uint32_t kq_permute(uint32_t low, uint32_t high, uint32_t selector) { return fiber_permute(low, high, selector); }
+KQ_INLINE uint32_t kq_permute(uint32_t low, uint32_t high, uint32_t selector) {
+    return fiber_permute(low, high, selector);
+}
 KQ_INLINE int kq_dot(uint32_t a, bool a_signed, uint32_t b, int sum) { return sum + fiber_dot(a, a_signed, b); }
 KQ_INLINE uint32_t kq_small_halves(uint32_t pair) {
     return kq_to_f16((float)(pair & 0xffff)) | (uint32_t)kq_to_f16((float)(pair >> 16)) << 16;

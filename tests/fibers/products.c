@@ -22,13 +22,15 @@ uint32_t fiber_warp_max(uint32_t x) {
 
 uint32_t fiber_permute(uint32_t low, uint32_t high, uint32_t selector) {
     uint32_t bytes = 0;
-    for (int i = 0; i < 4; i++) bytes |= (uint32_t)(((uint64_t)high << 32 | low) >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
+    for (int i = 0; i < 4; i++)
+        bytes |= (uint32_t)(((uint64_t)high << 32 | low) >> (selector >> 4 * i & 7) * 8 & 255) << 8 * i;
     return bytes;
 }
 
 int fiber_dot(uint32_t a, bool a_signed, uint32_t b) {
     int sum = 0;
-    for (int shift = 0; shift < 32; shift += 8) sum += (a_signed ? (int8_t)(a >> shift) : (uint8_t)(a >> shift)) * (int8_t)(b >> shift);
+    for (int shift = 0; shift < 32; shift += 8)
+        sum += (a_signed ? (int8_t)(a >> shift) : (uint8_t)(a >> shift)) * (int8_t)(b >> shift);
     return sum;
 }
 
@@ -47,7 +49,8 @@ static line widen(const uint32_t low[4], const uint32_t high[4], fiber_element k
     for (int i = 0; i < DEPTH; i++) widened.element[i] = (int16_t)((both.byte[i] ^ sign) - sign);
     for (int i = 0; kind == FIBER_F16 && i < DEPTH; i++) {
         const float value = i % 4 < 2 ? kq_from_f16(both.word[i / 4] >> i % 4 * 16) : 0;
-        widened.element[i] = (int16_t)(kq_magnitude_bits(value) < kq_bits_of(32768) ? value : 0); /* unused rows hold anything */
+        widened.element[i] =
+            (int16_t)(kq_magnitude_bits(value) < kq_bits_of(32768) ? value : 0); /* unused rows hold anything */
     }
     return widened;
 }

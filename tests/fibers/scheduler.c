@@ -7,7 +7,13 @@
 #include <sys/mman.h>
 #include <ucontext.h>
 
-enum { WARP = 32, WARPS = FIBER_MOST_THREADS / WARP, STACK_BYTES = (64 << 10) + 320, GUARD_BYTES = 64 << 10, SHARED_ROOM = 256 << 10 };
+enum {
+    WARP = 32,
+    WARPS = FIBER_MOST_THREADS / WARP,
+    STACK_BYTES = (64 << 10) + 320,
+    GUARD_BYTES = 64 << 10,
+    SHARED_ROOM = 256 << 10
+};
 
 typedef struct {
     int arrived;

@@ -39,7 +39,8 @@ static int count_row_tiles(const kq_batch *batch, int sharing, int tile_rows) {
 static int deepest(const kq_gpu_queue *queue) {
     if (kq_is_decode(queue->batch)) return queue->limits->context;
     int visible = 0;
-    for (int i = 0; i < queue->batch->run_count; i++) visible = KQ_MAX(visible, queue->batch->runs[i].position + queue->batch->runs[i].count);
+    for (int i = 0; i < queue->batch->run_count; i++)
+        visible = KQ_MAX(visible, queue->batch->runs[i].position + queue->batch->runs[i].count);
     return visible;
 }
 
@@ -54,9 +55,11 @@ static choice choose(const kq_gpu_queue *queue, kq_attention_args *args) {
     const kq_batch *batch = queue->batch;
     const int spans = KQ_DIVIDE_UP(deepest(queue), KQ_SPAN), groups = KQ_DIVIDE_UP(deepest(queue), KQ_SPAN_GROUP);
     args->row_tiles = count_row_tiles(batch, args->sharing, KQ_ATTENTION_ROWS);
-    const int tiles = args->row_tiles * args->kv_heads, large_row_tiles = count_row_tiles(batch, args->sharing, KQ_HOPPER_ATTENTION_ROWS);
+    const int tiles = args->row_tiles * args->kv_heads,
+              large_row_tiles = count_row_tiles(batch, args->sharing, KQ_HOPPER_ATTENTION_ROWS);
     const int large_tiles = large_row_tiles * args->kv_heads;
-    if (gpu->hopper && args->head_size == KQ_HOPPER_HEAD_SIZE && tiles >= 2 * large_tiles && large_tiles * groups >= gpu->multiprocessors * tune("KQ_HATT", 2) / 3) {
+    if (gpu->hopper && args->head_size == KQ_HOPPER_HEAD_SIZE && tiles >= 2 * large_tiles &&
+        large_tiles * groups >= gpu->multiprocessors * tune("KQ_HATT", 2) / 3) {
         args->row_tiles = large_row_tiles;
         args->flag_count = 1 + large_tiles * KQ_ATTENTION_THREADS / KQ_WARP;
         return (choice){KQ_KERNEL_hopper_attend, large_tiles * groups, gpu->shared_bytes};
@@ -66,7 +69,8 @@ static choice choose(const kq_gpu_queue *queue, kq_attention_args *args) {
         args->part_spans = 1, args->row_parts = spans;
         return (choice){KQ_KERNEL_attend_spans, (int)KQ_MIN((int64_t)tiles * spans, 2 * (int64_t)gpu->multiprocessors)};
     }
-    if (groups == 1 || tiles >= 2 * gpu->multiprocessors || (size_t)groups > room) return (choice){KQ_KERNEL_attend, tiles};
+    if (groups == 1 || tiles >= 2 * gpu->multiprocessors || (size_t)groups > room)
+        return (choice){KQ_KERNEL_attend, tiles};
     args->part_spans = KQ_SPAN_GROUP / KQ_SPAN, args->row_parts = groups;
     return (choice){KQ_KERNEL_attend, tiles * groups};
 }
@@ -100,7 +104,8 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
     };
     carve(op, queue->limits, &(kq_carving){queue->workspace}, &args);
     const choice chosen = choose(queue, &args);
-    KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_attention_prepare, args.tokens * args.kv_heads, KQ_ATTENTION_THREADS, 0, &args));
+    KQ_TRY(
+        kq_gpu_launch(queue, KQ_KERNEL_attention_prepare, args.tokens * args.kv_heads, KQ_ATTENTION_THREADS, 0, &args));
     KQ_TRY(kq_gpu_launch(queue, chosen.kernel, chosen.blocks, KQ_ATTENTION_THREADS, chosen.shared_bytes, &args));
     if (!args.part_spans) return KQ_OK;
     const int slices = args.tokens * op->heads * (op->head_size / KQ_MERGE_CHANNELS);

@@ -105,7 +105,8 @@ static kq_status start(kq_gpu *gpu, const char *variant) {
     int count = 0;
     KQ_TRY(count_cards(emulated ? fibers_driver : real_driver, &gpu->driver, &count));
     if (*end || ordinal < 0 || ordinal >= count)
-        return kq_fail(KQ_ERROR_DEVICE, "there is no device cuda:%s; the GPUs here are numbered from 0 to %d", variant, count - 1);
+        return kq_fail(KQ_ERROR_DEVICE, "there is no device cuda:%s; the GPUs here are numbered from 0 to %d", variant,
+                       count - 1);
 
     card found;
     KQ_TRY(describe(&gpu->driver, (int)ordinal, emulated, &found));

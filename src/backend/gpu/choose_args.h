@@ -4,7 +4,13 @@
 #include "backend/gpu/layout.h"
 #include "backend/gpu/step.h"
 
-enum { KQ_CHOOSE_THREADS = 256, KQ_PICK_PARTS = 1024, KQ_MEASURE_THREADS = 512, KQ_MEASURE_CHAINS = 8, KQ_MEASURE_SHARED = 4096 };
+enum {
+    KQ_CHOOSE_THREADS = 256,
+    KQ_PICK_PARTS = 1024,
+    KQ_MEASURE_THREADS = 512,
+    KQ_MEASURE_CHAINS = 8,
+    KQ_MEASURE_SHARED = 4096
+};
 
 typedef struct {
     kq_gpu_rows logits, ids, weights;

@@ -22,7 +22,8 @@ kq_status kq_driver_load(const char *library, kq_driver *driver) {
     } calls[] = {KQ_DRIVER_CALLS(BIND)};
     for (size_t i = 0; i < sizeof calls / sizeof *calls; i++) {
         *calls[i].call = dlsym(handle, calls[i].symbol);
-        if (!*calls[i].call) return kq_fail(KQ_ERROR_DEVICE, "the NVIDIA driver is too old: it lacks %s", calls[i].symbol);
+        if (!*calls[i].call)
+            return kq_fail(KQ_ERROR_DEVICE, "the NVIDIA driver is too old: it lacks %s", calls[i].symbol);
     }
     return kq_driver_check(driver, driver->init(0), "init");
 }

@@ -1,5 +1,5 @@
-/* The CUDA driver, loaded at run time, so that neither building nor running needs NVIDIA's files. tests/test_driver_abi.c
- * checks these declarations against the vendor's header. */
+/* The CUDA driver, loaded at run time, so that neither building nor running needs NVIDIA's files.
+ * tests/test_driver_abi.c checks these declarations against the vendor's header. */
 #pragma once
 
 #include <stddef.h>

@@ -9,7 +9,8 @@ enum { LEAST_ROWS = 256 };
 
 static int find_launch(const kq_hopper_plan *plan, const kq_format *format, bool gated) {
     int index = 0;
-    while (index < plan->count && (plan->launches[index].format != format || plan->launches[index].gated != gated)) index++;
+    while (index < plan->count && (plan->launches[index].format != format || plan->launches[index].gated != gated))
+        index++;
     return index;
 }
 
@@ -19,14 +20,16 @@ static void add(kq_hopper_plan *plan, const kq_weight *weight, const kq_product 
     plan->launches[index].format = weight->format;
     plan->launches[index].gated = ending == KQ_END_GATE;
     kq_hopper_args *args = &plan->launches[index].args;
-    args->products[args->product_count++] = (kq_hopper_product){weight->data, kq_vector_data(product->bias), kq_gpu_rows_of(product->output),
-                                                                weight->rows, args->panels, (int)ending};
+    args->products[args->product_count++] = (kq_hopper_product){
+        weight->data, kq_vector_data(product->bias), kq_gpu_rows_of(product->output), weight->rows, args->panels,
+        (int)ending};
     args->panels += KQ_DIVIDE_UP(weight->rows, KQ_PANEL_TILES * KQ_TILE_ROWS);
 }
 
 bool kq_hopper_take(kq_hopper_plan *plan, const kq_product *product) {
     const kq_weight *weight = product->weight, *gate = product->gate;
-    const bool paired = weight->rows % 2 == 0 && product->output->stride % 2 == 0 && (uintptr_t)product->output->data % 8 == 0;
+    const bool paired =
+        weight->rows % 2 == 0 && product->output->stride % 2 == 0 && (uintptr_t)product->output->data % 8 == 0;
     if (!paired || weight->columns % KQ_STEP || weight->format->family == KQ_FAMILY_FLOAT) return false;
     if (gate && (product->add || gate->format->family == KQ_FAMILY_FLOAT)) return false;
     if (weight->rows < LEAST_ROWS && find_launch(plan, weight->format, gate) == plan->count) return false;
@@ -42,13 +45,15 @@ static int choose_width(const kq_gpu *gpu, const kq_format *format, const kq_hop
     int64_t least = INT64_MAX;
     for (int width = 0; width < KQ_HOPPER_WIDTHS; width++) {
         const int64_t patches = (int64_t)args->panels * KQ_DIVIDE_UP(args->tokens, 32 << width);
-        const int64_t cost = (format->family == KQ_FAMILY_WIDE ? wide_cost : narrow_cost)[width] * KQ_MAX(patches, gpu->multiprocessors);
+        const int64_t cost =
+            (format->family == KQ_FAMILY_WIDE ? wide_cost : narrow_cost)[width] * KQ_MAX(patches, gpu->multiprocessors);
         if (cost < least) least = cost, best = width;
     }
     return best;
 }
 
-kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_quantize_args *quantized, float *handover) {
+kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_quantize_args *quantized,
+                           float *handover) {
     const kq_gpu *gpu = queue->gpu;
     for (int i = 0; i < 2 * plan->count; i++) {
         const int index = i % plan->count;
@@ -63,9 +68,11 @@ kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_q
         args->flags = quantized->zeros + (size_t)index * kq_hopper_flag_count(gpu);
 
         const int width = choose_width(gpu, format, args);
-        const int kernel = KQ_KERNEL_hopper_matmul + KQ_HOPPER_WIDTHS * kq_gpu_matrix_of(&(kq_weight){.format = format}).format + width;
+        const int kernel = KQ_KERNEL_hopper_matmul +
+                           KQ_HOPPER_WIDTHS * kq_gpu_matrix_of(&(kq_weight){.format = format}).format + width;
         const int64_t patches = (int64_t)args->panels * KQ_DIVIDE_UP(args->tokens, 32 << width);
-        KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)kernel, (int)KQ_MIN(patches, gpu->multiprocessors), KQ_HOPPER_THREADS, KQ_HOPPER_SHARED, args));
+        KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)kernel, (int)KQ_MIN(patches, gpu->multiprocessors),
+                             KQ_HOPPER_THREADS, KQ_HOPPER_SHARED, args));
     }
     return KQ_OK;
 }

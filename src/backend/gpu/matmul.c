@@ -27,7 +27,8 @@ kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight) {
 
 static kq_status launch_embed(kq_gpu_queue *queue, const kq_op *op) {
     const kq_weight *table = op->embed.table;
-    const kq_embed_args args = {kq_gpu_matrix_of(table), queue->gpu->codebooks, queue->step, kq_gpu_rows_of(op->embed.output), table->columns};
+    const kq_embed_args args = {kq_gpu_matrix_of(table), queue->gpu->codebooks, queue->step,
+                                kq_gpu_rows_of(op->embed.output), table->columns};
     const int blocks = queue->batch->tokens * KQ_DIVIDE_UP(table->columns, 4 * KQ_PACK_THREADS);
     return kq_gpu_launch(queue, KQ_KERNEL_embed, blocks, KQ_PACK_THREADS, 0, &args);
 }
@@ -36,7 +37,8 @@ const kq_gpu_op kq_gpu_embed = {launch_embed};
 
 static bool uses_family(const kq_matmul_op *op, int family) {
     for (const kq_product *product = op->products; product < op->products + op->product_count; product++)
-        if ((int)product->weight->format->family == family || (product->gate && (int)product->gate->format->family == family))
+        if ((int)product->weight->format->family == family ||
+            (product->gate && (int)product->gate->format->family == family))
             return true;
     return false;
 }
@@ -46,13 +48,19 @@ static bool may_use_hopper(const kq_gpu *gpu, const kq_matmul_op *op, int tokens
 }
 
 /* Describes the op for `tokens` tokens, with room for every form of the input that its kernels might want. */
-static kq_quantize_args lay_out(const kq_gpu *gpu, const kq_matmul_op *op, int tokens, kq_carving *carving, float **handover) {
+static kq_quantize_args lay_out(const kq_gpu *gpu, const kq_matmul_op *op, int tokens, kq_carving *carving,
+                                float **handover) {
     const kq_weight *weight = op->products[0].weight;
     const int slots = op->expert_ids ? op->slots : 1, divisor = op->input_per_slot ? 1 : slots, rows = tokens * slots;
     kq_quantize_args args = {
-        .input = {op->input->data, op->input->stride, kq_vector_data(op->norm), NULL, op->epsilon, (int)op->input->element,
-                  weight->columns, KQ_DIVIDE_UP(weight->columns, KQ_STEP), rows / divisor},
-        .routing = {.bad_id = op->bad_id, .slots = slots, .experts = weight->experts, .rows = rows, .job_rows = 1, .input_divisor = divisor},
+        .input = {op->input->data, op->input->stride, kq_vector_data(op->norm), NULL, op->epsilon,
+                  (int)op->input->element, weight->columns, KQ_DIVIDE_UP(weight->columns, KQ_STEP), rows / divisor},
+        .routing = {.bad_id = op->bad_id,
+                    .slots = slots,
+                    .experts = weight->experts,
+                    .rows = rows,
+                    .job_rows = 1,
+                    .input_divisor = divisor},
     };
     const size_t steps = (size_t)args.input.steps;
     for (int family = 0; family < KQ_FAMILIES; family++) {
@@ -87,21 +95,26 @@ static void find_upcoming(const kq_gpu_queue *queue, const kq_op *op, kq_gpu_pre
     while (op < queue->end && op->kind != KQ_OP_MATMUL);
     if (op == queue->end || op->matmul.expert_ids) return;
     const kq_product *first = op->matmul.products;
-    const kq_weight *weights[2] = {first->weight, first->gate ? first->gate : op->matmul.product_count > 1 ? first[1].weight : NULL};
+    const kq_weight *weights[2] = {first->weight, first->gate                    ? first->gate
+                                                  : op->matmul.product_count > 1 ? first[1].weight
+                                                                                 : NULL};
     for (int i = 0; i < 2 && weights[i]; i++) {
         const size_t size = kq_gpu_matrix_of(weights[i]).expert_bytes;
-        upcoming[i] = (kq_gpu_prefetch){weights[i]->data, (int)KQ_MIN(size, (size_t)(tune("KQ_PREFETCH", 12) << 20) / (weights[1] ? 2 : 1))};
+        upcoming[i] = (kq_gpu_prefetch){
+            weights[i]->data, (int)KQ_MIN(size, (size_t)(tune("KQ_PREFETCH", 12) << 20) / (weights[1] ? 2 : 1))};
     }
 }
 
 static kq_status launch_quantize(kq_gpu_queue *queue, kq_quantize_args *args) {
     /* Few rows want the least delay, so a warp for each step; many want many small blocks. */
     const kq_gpu_input *input = &args->input;
-    const int most_warps = input->rows <= queue->gpu->multiprocessors ? KQ_QUANTIZE_THREADS / KQ_WARP : tune("KQ_QW", 8);
+    const int most_warps =
+        input->rows <= queue->gpu->multiprocessors ? KQ_QUANTIZE_THREADS / KQ_WARP : tune("KQ_QW", 8);
     args->block_rows = input->norm ? 1 : KQ_MAX(8 / input->steps, 1);
     const int items = args->block_rows * input->steps;
     const int warps = KQ_MAX(KQ_DIVIDE_UP(items, KQ_DIVIDE_UP(items, most_warps)), args->routing.order ? 16 : 1);
-    return kq_gpu_launch(queue, KQ_KERNEL_quantize, 1 + KQ_DIVIDE_UP(input->rows, args->block_rows), warps * KQ_WARP, 0, args);
+    return kq_gpu_launch(queue, KQ_KERNEL_quantize, 1 + KQ_DIVIDE_UP(input->rows, args->block_rows), warps * KQ_WARP, 0,
+                         args);
 }
 
 /* Drops the forms of the input that no kernel will read. */
@@ -111,7 +124,8 @@ static void keep_wanted_forms(kq_quantize_args *quantize, kq_matmul_args *args, 
         const kq_gpu_matrix *matrix = &args->products[i / 2].side[i % 2];
         if (matrix->data) records[matrix->family] = quantize->records[matrix->family];
     }
-    for (int i = 0; i < plan->count; i++) sheets[plan->launches[i].format->family] = quantize->sheets[plan->launches[i].format->family];
+    for (int i = 0; i < plan->count; i++)
+        sheets[plan->launches[i].format->family] = quantize->sheets[plan->launches[i].format->family];
     for (int family = 0; family < KQ_FAMILIES; family++) {
         args->records[family] = quantize->records[family] = records[family];
         quantize->sheets[family] = sheets[family];

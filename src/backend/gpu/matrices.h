@@ -45,4 +45,5 @@ static inline int kq_hopper_flag_count(const kq_gpu *gpu) { return 1 + gpu->mult
 bool kq_hopper_take(kq_hopper_plan *plan, const kq_product *product);
 
 /* `quantized` made the sheets, and cleared kq_hopper_flag_count flags for each launch. */
-kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_quantize_args *quantized, float *handover);
+kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_quantize_args *quantized,
+                           float *handover);

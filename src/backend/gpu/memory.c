@@ -53,7 +53,8 @@ static kq_status allocate_guarded(const kq_gpu *gpu, size_t size, void **data) {
 kq_status kq_gpu_allocate(kq_device *device, size_t size, bool guarded, void **data) {
     const kq_gpu *gpu = kq_gpu_of(device);
     size = KQ_MAX(size, 1);
-    const kq_status status = KQ_IN_CONTEXT(gpu, guarded ? allocate_guarded(gpu, size, data) : KQ_DRIVE(gpu, allocate, data, size));
+    const kq_status status =
+        KQ_IN_CONTEXT(gpu, guarded ? allocate_guarded(gpu, size, data) : KQ_DRIVE(gpu, allocate, data, size));
     if (status != KQ_ERROR_MEMORY) return status;
     return kq_fail(status, "cannot allocate %zu MiB on %s", size >> 20, device->info.name);
 }

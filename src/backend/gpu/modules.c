@@ -5,8 +5,8 @@
 #include "base/error.h"
 
 #define KERNEL(module, name, cached) {#module, "kq_" #name, cached},
-#define HOPPER_MATMULS(format)                                                                                         \
-    KERNEL(hopper_##format, hopper_32_##format, false)                                                                 \
+#define HOPPER_MATMULS(format)                         \
+    KERNEL(hopper_##format, hopper_32_##format, false) \
     KERNEL(hopper_##format, hopper_64_##format, false) KERNEL(hopper_##format, hopper_128_##format, false)
 
 static const struct {
@@ -45,7 +45,8 @@ kq_status kq_gpu_load_modules(const kq_driver *driver, const kq_gpu_image *like,
     void *module = NULL;
     for (int i = 0; i < (hopper ? KQ_KERNEL_COUNT : KQ_KERNEL_hopper_attend); i++) {
         if (i == 0 || strcmp(kernels[i].module, kernels[i - 1].module) != 0) {
-            KQ_TRY(kq_driver_check(driver, driver->module_load(&module, find_code(like, kernels[i].module)), kernels[i].module));
+            KQ_TRY(kq_driver_check(driver, driver->module_load(&module, find_code(like, kernels[i].module)),
+                                   kernels[i].module));
             modules->loaded[i] = module;
         }
         int result = driver->module_function(modules->functions + i, module, kernels[i].name);

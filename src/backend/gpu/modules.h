@@ -5,34 +5,34 @@
 #include "backend/gpu/format_index.h"
 
 /* X(module, kernel, whether it would rather have cache than share a multiprocessor with its neighbours) */
-#define KQ_PORTABLE_KERNELS(X)                                                                                         \
-    X(pack, pack, true)                                                                                                \
-    X(pack, embed, false)                                                                                              \
-    X(quantize, quantize, false)                                                                                       \
-    X(matvec, matvec, false)                                                                                           \
-    X(split_1, split_1, false)                                                                                         \
-    X(split_4, split_4, false)                                                                                         \
-    X(sweep, sweep, true)                                                                                              \
-    X(attention_prepare, attention_prepare, false)                                                                     \
-    X(attention, attend_spans, false)                                                                                  \
-    X(attention, attend, true)                                                                                         \
-    X(attention_merge, attention_merge, false)                                                                         \
-    X(delta, delta_token, false)                                                                                       \
-    X(delta, delta_convolve, false)                                                                                    \
-    X(delta, delta_finish, false)                                                                                      \
-    X(delta_run, delta_run_32, false)                                                                                  \
-    X(delta_run, delta_run_64, false)                                                                                  \
-    X(delta_run, delta_run_96, false)                                                                                  \
-    X(delta_run, delta_run_128, false)                                                                                 \
-    X(choose, route, false)                                                                                            \
-    X(choose, combine, false)                                                                                          \
-    X(choose, rank_parts, false)                                                                                       \
-    X(choose, pick, false)                                                                                             \
-    X(measure, measure_reads, true)                                                                                    \
+#define KQ_PORTABLE_KERNELS(X)                     \
+    X(pack, pack, true)                            \
+    X(pack, embed, false)                          \
+    X(quantize, quantize, false)                   \
+    X(matvec, matvec, false)                       \
+    X(split_1, split_1, false)                     \
+    X(split_4, split_4, false)                     \
+    X(sweep, sweep, true)                          \
+    X(attention_prepare, attention_prepare, false) \
+    X(attention, attend_spans, false)              \
+    X(attention, attend, true)                     \
+    X(attention_merge, attention_merge, false)     \
+    X(delta, delta_token, false)                   \
+    X(delta, delta_convolve, false)                \
+    X(delta, delta_finish, false)                  \
+    X(delta_run, delta_run_32, false)              \
+    X(delta_run, delta_run_64, false)              \
+    X(delta_run, delta_run_96, false)              \
+    X(delta_run, delta_run_128, false)             \
+    X(choose, route, false)                        \
+    X(choose, combine, false)                      \
+    X(choose, rank_parts, false)                   \
+    X(choose, pick, false)                         \
+    X(measure, measure_reads, true)                \
     X(measure, measure_products, true)
 
-#define KQ_HOPPER_KERNELS(X)                                                                                           \
-    X(hopper_attention, hopper_attend, false)                                                                          \
+#define KQ_HOPPER_KERNELS(X)                  \
+    X(hopper_attention, hopper_attend, false) \
     X(hopper_measure, hopper_measure_products, false)
 
 enum { KQ_HOPPER_WIDTHS = 3 }; /* 32, 64 and 128 tokens */
@@ -40,7 +40,7 @@ enum { KQ_HOPPER_WIDTHS = 3 }; /* 32, 64 and 128 tokens */
 #define KQ_KERNEL_ID(module, name, cached) KQ_KERNEL_##name,
 typedef enum {
     KQ_PORTABLE_KERNELS(KQ_KERNEL_ID) KQ_HOPPER_KERNELS(KQ_KERNEL_ID)
-    KQ_KERNEL_hopper_matmul, /* the first of KQ_HOPPER_WIDTHS for each quantized format */
+        KQ_KERNEL_hopper_matmul, /* the first of KQ_HOPPER_WIDTHS for each quantized format */
     KQ_KERNEL_COUNT = KQ_KERNEL_hopper_matmul + KQ_HOPPER_WIDTHS * KQ_GPU_FLOAT_FORMATS,
 } kq_gpu_kernel;
 

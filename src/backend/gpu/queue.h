@@ -26,10 +26,12 @@ typedef struct {
     size_t (*memory_bytes)(const kq_op *op, int context);                                   /* likewise */
 } kq_gpu_op;
 
-extern const kq_gpu_op kq_gpu_embed, kq_gpu_matmul, kq_gpu_attention, kq_gpu_delta, kq_gpu_route, kq_gpu_combine, kq_gpu_pick;
+extern const kq_gpu_op kq_gpu_embed, kq_gpu_matmul, kq_gpu_attention, kq_gpu_delta, kq_gpu_route, kq_gpu_combine,
+    kq_gpu_pick;
 extern const kq_kernel kq_gpu_op_kernels[KQ_OP_KINDS];
 
-kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes, const void *args);
+kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes,
+                        const void *args);
 
 static inline int kq_blocks_for_warps(int warps, int threads) { return KQ_DIVIDE_UP(warps, threads / KQ_WARP); }
 
@@ -52,4 +54,7 @@ static inline void *kq_carve(kq_carving *carving, size_t size) {
 }
 
 #include <stdlib.h>
-static inline int tune(const char *name, int otherwise) { const char *v = getenv(name); return v ? atoi(v) : otherwise; }
+static inline int tune(const char *name, int otherwise) {
+    const char *v = getenv(name);
+    return v ? atoi(v) : otherwise;
+}

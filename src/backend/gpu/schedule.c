@@ -44,27 +44,41 @@ size_t kq_gpu_memory_bytes(const kq_device *device, const kq_op *op, int context
     return entry_of(op)->memory_bytes ? entry_of(op)->memory_bytes(op, context) : 0;
 }
 
-static struct { int count; int kernel[4096], blocks[4096], shared[4096]; } trace;
+static struct {
+    int count;
+    int kernel[4096], blocks[4096], shared[4096];
+} trace;
 
-kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes, const void *args) {
+kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes,
+                        const void *args) {
     const kq_gpu *gpu = queue->gpu;
     kq_cu_launch_attribute early = {KQ_CU_LAUNCH_EARLY, {.flag = 1}};
-    const kq_cu_launch launch = {{(unsigned)blocks, 1, 1}, {(unsigned)threads, 1, 1}, (unsigned)shared_bytes, queue->stream,
-                                 &early, gpu->hopper && queue->overlaps};
+    const kq_cu_launch launch = {
+        {(unsigned)blocks, 1, 1},      {(unsigned)threads, 1, 1}, (unsigned)shared_bytes, queue->stream, &early,
+        gpu->hopper && queue->overlaps};
     queue->overlaps = true;
-    if (queue->stamp) queue->stamp++, trace.kernel[trace.count] = kernel, trace.blocks[trace.count] = blocks, trace.shared[trace.count++] = shared_bytes;
+    if (queue->stamp)
+        queue->stamp++, trace.kernel[trace.count] = kernel, trace.blocks[trace.count] = blocks,
+                        trace.shared[trace.count++] = shared_bytes;
     void *parameters[] = {(void *)args, &queue->stamp};
     return kq_driver_check(&gpu->driver, gpu->driver.launch(&launch, gpu->modules.functions[kernel], parameters, NULL),
                            kq_gpu_kernel_name(kernel));
 }
 
-static kq_status launch_ops(kq_gpu *gpu, const kq_schedule *schedule, int first, int end, const kq_batch *batch, void *stream) {
-    kq_gpu_queue queue = {gpu, stream, batch, &schedule->limits, schedule->workspace,
-                          (uint8_t *)schedule->workspace + step_room(&schedule->limits), schedule->ops + end};
+static kq_status launch_ops(kq_gpu *gpu, const kq_schedule *schedule, int first, int end, const kq_batch *batch,
+                            void *stream) {
+    kq_gpu_queue queue = {gpu,
+                          stream,
+                          batch,
+                          &schedule->limits,
+                          schedule->workspace,
+                          (uint8_t *)schedule->workspace + step_room(&schedule->limits),
+                          schedule->ops + end};
     if (tune("KQ_TRACE", 0)) queue.stamp = (uint64_t *)gpu->staging, trace.count = 0;
     kq_status status = KQ_OK;
     gpu->in_step = true;
-    for (const kq_op *op = schedule->ops + first; op < queue.end && status == KQ_OK; op++) status = entry_of(op)->launch(&queue, op);
+    for (const kq_op *op = schedule->ops + first; op < queue.end && status == KQ_OK; op++)
+        status = entry_of(op)->launch(&queue, op);
     gpu->in_step = false;
     return status;
 }
@@ -72,7 +86,8 @@ static kq_status launch_ops(kq_gpu *gpu, const kq_schedule *schedule, int first,
 static kq_status capture(kq_gpu *gpu, const kq_schedule *schedule, const kq_batch *batch, int first, void **replay) {
     void *graph = NULL;
     KQ_TRY(KQ_DRIVE(gpu, capture_begin, gpu->stream, KQ_CU_CAPTURE_THIS_THREAD));
-    kq_status status = launch_ops(gpu, schedule, first, batch->outputs ? schedule->op_count : schedule->head, batch, gpu->stream);
+    kq_status status =
+        launch_ops(gpu, schedule, first, batch->outputs ? schedule->op_count : schedule->head, batch, gpu->stream);
     const int ended = gpu->driver.capture_end(gpu->stream, &graph);
     if (status == KQ_OK) status = kq_driver_check(&gpu->driver, ended, "capture_end");
     if (status == KQ_OK) status = KQ_DRIVE(gpu, replay_create, replay, graph, 0);
@@ -88,7 +103,8 @@ kq_status kq_gpu_prepare(kq_device *device, kq_schedule *schedule) {
     const int graphs = KQ_MIN(KQ_MIN(limits->sequences, MOST_GRAPHS), KQ_MIN(limits->tokens, limits->outputs));
     kq_status status = KQ_OK;
     for (int count = 1; count <= graphs && status == KQ_OK; count++)
-        status = KQ_IN_CONTEXT(gpu, capture(gpu, schedule, &(kq_batch){count, count, count}, 0, own->replays + count - 1));
+        status =
+            KQ_IN_CONTEXT(gpu, capture(gpu, schedule, &(kq_batch){count, count, count}, 0, own->replays + count - 1));
     if (status != KQ_OK) kq_gpu_forget(device, schedule);
     return status;
 }
@@ -107,7 +123,8 @@ static void describe_step(const kq_batch *batch, prepared *own) {
         const kq_run run = own->entries[index].run = batch->runs[index];
         for (int i = 0; i < run.count; i++) {
             kq_gpu_entry *entry = own->entries + run.first + i;
-            entry->id = batch->ids ? batch->ids[run.first + i] : 0, entry->slot = run.slot, entry->position = run.position + i;
+            entry->id = batch->ids ? batch->ids[run.first + i] : 0, entry->slot = run.slot,
+            entry->position = run.position + i;
         }
         own->step.last_position = KQ_MAX(own->step.last_position, run.position + run.count - 1);
     }
@@ -125,15 +142,21 @@ static kq_status traced(kq_gpu *gpu, const kq_schedule *schedule, int first, con
     KQ_TRY(kq_gpu_read(&gpu->base, stamps, gpu->staging, sizeof stamps));
     gpu->driver.replay_destroy(replay);
     if (++calls != tune("KQ_TRACE", 0)) return KQ_OK;
-    fprintf(stderr, "trace %d tokens at %d: %d kernels, %.0f us\n", batch->tokens, batch->runs->position, trace.count, (stamps[trace.count] - stamps[1]) / 1e3);
+    fprintf(stderr, "trace %d tokens at %d: %d kernels, %.0f us\n", batch->tokens, batch->runs->position, trace.count,
+            (stamps[trace.count] - stamps[1]) / 1e3);
     bool seen[4096] = {0};
     for (int i = 1; i < trace.count; i++) {
         if (seen[i]) continue;
-        double sum = 0; int n = 0;
+        double sum = 0;
+        int n = 0;
         for (int j = i; j < trace.count; j++)
-            if (trace.kernel[j] == trace.kernel[i] && trace.blocks[j] == trace.blocks[i] && trace.shared[j] == trace.shared[i] && (trace.shared[i] == 0 || (trace.kernel[j - 1] == trace.kernel[i - 1] && trace.shared[j - 1] == trace.shared[i - 1])))
+            if (trace.kernel[j] == trace.kernel[i] && trace.blocks[j] == trace.blocks[i] &&
+                trace.shared[j] == trace.shared[i] &&
+                (trace.shared[i] == 0 ||
+                 (trace.kernel[j - 1] == trace.kernel[i - 1] && trace.shared[j - 1] == trace.shared[i - 1])))
                 seen[j] = true, sum += (double)(int64_t)(stamps[j + 1] - stamps[j]) / 1e3, n++;
-        fprintf(stderr, " %s b%d s%d: %dx%.1f=%.0f;", kq_gpu_kernel_name(trace.kernel[i]) + 3, trace.blocks[i], trace.shared[i] >> 10, n, sum / n, sum);
+        fprintf(stderr, " %s b%d s%d: %dx%.1f=%.0f;", kq_gpu_kernel_name(trace.kernel[i]) + 3, trace.blocks[i],
+                trace.shared[i] >> 10, n, sum / n, sum);
     }
     fprintf(stderr, "\n");
     return KQ_OK;
@@ -144,10 +167,13 @@ static kq_status run(kq_gpu *gpu, const kq_schedule *schedule, int first, const 
     describe_step(batch, own);
     kq_gpu_count_transfer(gpu);
     /* A copy from pageable memory has taken its bytes when the call returns. */
-    KQ_TRY(KQ_DRIVE(gpu, write, schedule->workspace, &own->step, step_bytes(KQ_MAX(batch->tokens, batch->outputs)), gpu->stream));
+    KQ_TRY(KQ_DRIVE(gpu, write, schedule->workspace, &own->step, step_bytes(KQ_MAX(batch->tokens, batch->outputs)),
+                    gpu->stream));
     if (tune("KQ_TRACE", 0)) return traced(gpu, schedule, first, batch);
-    const bool captured = first == 0 && kq_is_decode(batch) && batch->outputs == batch->tokens && batch->tokens <= MOST_GRAPHS;
-    if (captured && own->replays[batch->tokens - 1]) return KQ_DRIVE(gpu, replay_launch, own->replays[batch->tokens - 1], gpu->stream);
+    const bool captured =
+        first == 0 && kq_is_decode(batch) && batch->outputs == batch->tokens && batch->tokens <= MOST_GRAPHS;
+    if (captured && own->replays[batch->tokens - 1])
+        return KQ_DRIVE(gpu, replay_launch, own->replays[batch->tokens - 1], gpu->stream);
     return launch_ops(gpu, schedule, first, batch->outputs ? schedule->op_count : schedule->head, batch, gpu->stream);
 }
 

@@ -55,22 +55,28 @@ static kq_status send(kq_gpu *gpu, const kq_weight *weight, kq_weight_part part)
     const size_t row_bytes = kq_row_bytes(weight->format, weight->columns);
     KQ_TRY(stage(gpu, part.blocks, row_bytes * part.rows * part.experts));
     const kq_gpu_matrix matrix = kq_gpu_matrix_of(weight);
-    const size_t first = part.expert * matrix.expert_bytes + (size_t)(part.first_row / KQ_TILE_ROWS) * matrix.tile_bytes;
-    const kq_pack_args args = {gpu->staging, (uint8_t *)weight->data + first, matrix.format, weight->columns,
-                               part.rows,    part.experts,                    (int)row_bytes, matrix.tile_bytes};
+    const size_t first =
+        part.expert * matrix.expert_bytes + (size_t)(part.first_row / KQ_TILE_ROWS) * matrix.tile_bytes;
+    const kq_pack_args args = {gpu->staging,   (uint8_t *)weight->data + first,
+                               matrix.format,  weight->columns,
+                               part.rows,      part.experts,
+                               (int)row_bytes, matrix.tile_bytes};
     const int warps = part.experts * KQ_DIVIDE_UP(part.rows, KQ_TILE_ROWS) * KQ_DIVIDE_UP(weight->columns, KQ_STEP);
     kq_gpu_queue queue = {gpu, gpu->stream};
-    return kq_gpu_launch(&queue, KQ_KERNEL_pack, kq_blocks_for_warps(warps, KQ_PACK_THREADS), KQ_PACK_THREADS, 0, &args);
+    return kq_gpu_launch(&queue, KQ_KERNEL_pack, kq_blocks_for_warps(warps, KQ_PACK_THREADS), KQ_PACK_THREADS, 0,
+                         &args);
 }
 
 static kq_status send_in_pieces(kq_gpu *gpu, const kq_weight *weight, const kq_weight_part *part) {
     const size_t row_bytes = kq_row_bytes(weight->format, weight->columns);
-    const int room = (int)(KQ_STAGING_BYTES / row_bytes / KQ_TILE_ROWS * KQ_TILE_ROWS), experts = KQ_MAX(room / part->rows, 1);
+    const int room = (int)(KQ_STAGING_BYTES / row_bytes / KQ_TILE_ROWS * KQ_TILE_ROWS),
+              experts = KQ_MAX(room / part->rows, 1);
     for (int expert = 0; expert < part->experts; expert += experts)
         for (int row = 0; row < part->rows; row += room) {
             const kq_weight_part piece = {part->expert + expert, part->first_row + row, KQ_MIN(room, part->rows - row),
                                           KQ_MIN(experts, part->experts - expert),
-                                          (const uint8_t *)part->blocks + ((size_t)expert * part->rows + row) * row_bytes};
+                                          (const uint8_t *)part->blocks +
+                                              ((size_t)expert * part->rows + row) * row_bytes};
             KQ_TRY(send(gpu, weight, piece));
         }
     return KQ_OK;

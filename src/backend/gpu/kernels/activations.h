@@ -134,7 +134,8 @@ KQ_INLINE void kq_store_in_sheet(uint8_t *sheet, int row, const kq_quantized *st
     float *margin = (float *)(sheet + KQ_SHEET_MARGIN);
     KQ_UNROLL
     for (int i = 0; i < 2; i++)
-        ((uint32_t *)line)[kq_word_turn(family, 2 * lane + i) * 32 + kq_word_owner(family, 2 * lane + i)] = step->codes[i];
+        ((uint32_t *)line)[kq_word_turn(family, 2 * lane + i) * 32 + kq_word_owner(family, 2 * lane + i)] =
+            step->codes[i];
     if (family == KQ_FAMILY_WIDE) {
         if (lane % 2 == 0)
             ((uint16_t *)(line + KQ_BUNDLE_CODES))[lane / 4 % 2 * 64 + lane / 8 * 2 + lane / 2 % 2] =
@@ -142,7 +143,8 @@ KQ_INLINE void kq_store_in_sheet(uint8_t *sheet, int row, const kq_quantized *st
         if (lane == 0) margin[pair * 16 + slot] = step->d;
     } else if (lane % 4 == 0) {
         const int group = lane / 4;
-        ((float *)(sheet + ((2 * pair + group / 4) * KQ_BUNDLE_BYTES + KQ_BUNDLE_CODES)))[group % 4 * 16 + slot] = step->d;
+        ((float *)(sheet + ((2 * pair + group / 4) * KQ_BUNDLE_BYTES + KQ_BUNDLE_CODES)))[group % 4 * 16 + slot] =
+            step->d;
         margin[(pair * 8 + group) * 16 + slot] = step->narrow_sum;
     }
 }

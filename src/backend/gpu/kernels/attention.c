@@ -34,7 +34,8 @@ KQ_INLINE operand load_operand(const uint8_t *high, int plane_bytes, int first_r
     const uint8_t *at = high + kq_byte_at(first_row + kq_lane_id() / 4, first_column + kq_lane_id() % 4 * 16, width);
     operand loaded;
     KQ_UNROLL
-    for (int i = 0; i < 4; i++) loaded.quad[i / 2][i % 2] = kq_load_once(at + (i / 2 * plane_bytes + i % 2 * 8 * width));
+    for (int i = 0; i < 4; i++)
+        loaded.quad[i / 2][i % 2] = kq_load_once(at + (i / 2 * plane_bytes + i % 2 * 8 * width));
     return loaded;
 }
 
@@ -44,12 +45,15 @@ KQ_INLINE void multiply(int sums[3][4], const operand *a, kq_quad high, kq_quad 
     for (int i = 0; i < 8; i++) {
         const int a_low = i % 2, b_low = i / 2 % 2, word = i / 4 * 2;
         const kq_quad *rows = a->quad[a_low];
-        const uint32_t a_words[4] = {rows[0].word[word], rows[1].word[word], rows[0].word[word + 1], rows[1].word[word + 1]};
+        const uint32_t a_words[4] = {rows[0].word[word], rows[1].word[word], rows[0].word[word + 1],
+                                     rows[1].word[word + 1]};
         kq_mma(sums[a_low + b_low], a_words, !a_low, b_low ? &low.word[word] : &high.word[word], !b_low);
     }
 }
 
-KQ_INLINE int join(int sums[3][4], int i) { return (int)(((uint32_t)sums[0][i] << 16) + ((uint32_t)sums[1][i] << 8) + sums[2][i]); }
+KQ_INLINE int join(int sums[3][4], int i) {
+    return (int)(((uint32_t)sums[0][i] << 16) + ((uint32_t)sums[1][i] << 8) + sums[2][i]);
+}
 
 /* A warp takes 16 positions. */
 KQ_INLINE void load_keys(const block_work *work, const uint8_t *span, operand keys[4]) {
@@ -62,7 +66,8 @@ KQ_INLINE void load_keys(const block_work *work, const uint8_t *span, operand ke
 }
 
 KQ_INLINE void score(const block_work *work, const operand keys[4]) {
-    const int size = work->args->head_size, g = kq_lane_id() / 4, t = kq_lane_id() % 4, position = 16 * kq_warp_id() + g;
+    const int size = work->args->head_size, g = kq_lane_id() / 4, t = kq_lane_id() % 4,
+              position = 16 * kq_warp_id() + g;
     for (int first = 0; first < work->tile.rows; first += 8) {
         const size_t row = work->first_row + KQ_MIN(first + g, work->tile.rows - 1);
         const kq_quad *query = (const kq_quad *)(work->args->queries + row * 2 * size) + t;
@@ -82,7 +87,8 @@ KQ_INLINE void load_values(const block_work *work, const uint8_t *span, operand 
     const int size = work->args->head_size, plane = kq_plane_bytes(size);
     KQ_UNROLL
     for (int i = 0; i < 4; i++)
-        if (first_channel(i / 2) < size) values[i] = load_operand(span + (size_t)2 * plane, plane, first_channel(i / 2), i % 2 * 64, KQ_SPAN);
+        if (first_channel(i / 2) < size)
+            values[i] = load_operand(span + (size_t)2 * plane, plane, first_channel(i / 2), i % 2 * 64, KQ_SPAN);
 }
 
 /* Eight lanes take a row, and turn its scores into weights. */
@@ -110,8 +116,9 @@ KQ_INLINE kq_attention_part weigh(const block_work *work, int span, float logit_
         weight[i] = 8 * i < seen ? e * shared->units[1][first + 8 * i] : 0;
         largest = kq_max(weight[i], largest), exp_sum += e, weight_sum += weight[i];
     }
-    const kq_attention_part part = {max, kq_tree_sum(exp_sum, KQ_SPAN_LANES),
-                                    kq_weight_unit(kq_lanes_max(largest, KQ_SPAN_LANES), kq_tree_sum(weight_sum, KQ_SPAN_LANES))};
+    const kq_attention_part part = {
+        max, kq_tree_sum(exp_sum, KQ_SPAN_LANES),
+        kq_weight_unit(kq_lanes_max(largest, KQ_SPAN_LANES), kq_tree_sum(weight_sum, KQ_SPAN_LANES))};
     const float inverse = 1.0f / part.unit;
     KQ_UNROLL
     for (int i = 0; i < EACH; i++) {
@@ -140,16 +147,19 @@ KQ_INLINE int result_row(int row_group, int i) { return 8 * row_group + kq_lane_
 KQ_INLINE int result_channel(int part, int i) { return first_channel(part) + kq_lane_id() / 4 + i / 2 * 8; }
 
 /* Each of a lane's fours of results that exists. */
-#define EACH_RESULT(work, part, row_group)                                                                             \
-    KQ_UNROLL                                                                                                          \
-    for (int at_ = 0, (part) = 0, (row_group) = 0; at_ < PART_CHANNELS * ROW_GROUPS;                                   \
-         at_++, (part) = at_ / ROW_GROUPS, (row_group) = at_ % ROW_GROUPS)                                             \
+#define EACH_RESULT(work, part, row_group)                                           \
+    KQ_UNROLL                                                                        \
+    for (int at_ = 0, (part) = 0, (row_group) = 0; at_ < PART_CHANNELS * ROW_GROUPS; \
+         at_++, (part) = at_ / ROW_GROUPS, (row_group) = at_ % ROW_GROUPS)           \
         if (first_channel(part) < (work)->args->head_size && 8 * (row_group) < (work)->tile.rows)
 
-KQ_INLINE size_t part_index(const block_work *work, int row, int part) { return (work->first_row + row) * work->args->row_parts + part; }
+KQ_INLINE size_t part_index(const block_work *work, int row, int part) {
+    return (work->first_row + row) * work->args->row_parts + part;
+}
 
 KQ_INLINE void store_part(const block_work *work, int index, kq_attention_part part) {
-    if (kq_thread() % KQ_SPAN_LANES == 0 && own_row() < work->tile.rows) work->args->parts[part_index(work, own_row(), index)] = part;
+    if (kq_thread() % KQ_SPAN_LANES == 0 && own_row() < work->tile.rows)
+        work->args->parts[part_index(work, own_row(), index)] = part;
 }
 
 KQ_INLINE void store_values(const block_work *work, int index, int part, int row_group, const float four[4]) {
@@ -167,7 +177,9 @@ KQ_INLINE block_work find_work(const kq_attention_args *args, block_memory *shar
     return work;
 }
 
-KQ_INLINE int visible_spans(const block_work *work) { return KQ_DIVIDE_UP(kq_visible(work->args, &work->tile, ROWS), KQ_SPAN); }
+KQ_INLINE int visible_spans(const block_work *work) {
+    return KQ_DIVIDE_UP(kq_visible(work->args, &work->tile, ROWS), KQ_SPAN);
+}
 
 /* For few rows: each span is a part, and the blocks share out as many as the batch has. */
 KQ_KERNEL(kq_attend_spans, kq_attention_args, KQ_ATTENTION_THREADS, 2) {
@@ -246,7 +258,8 @@ KQ_KERNEL(kq_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
         if (args->part_spans) {
             const kq_attention_part whole = {group.max, group.sum, 1};
             store_part(&work, index, whole);
-            EACH_RESULT(&work, part, row_group) store_values(&work, index, part, row_group, sums.value[part][row_group]);
+            EACH_RESULT(&work, part, row_group)
+            store_values(&work, index, part, row_group, sums.value[part][row_group]);
             return;
         }
         const kq_merge_factors own = kq_softmax_merge(&total, group);
@@ -269,8 +282,8 @@ KQ_KERNEL(kq_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
             const int row = result_row(row_group, i), channel = result_channel(part, i);
             if (row >= work.tile.rows) continue;
             const kq_row_ends ends = kq_ends_of(args, work.kv_head, work.tile.run.first, work.tile.first + row);
-            ends.output[channel] = kq_gated_output(args, kq_gate_at(ends, channel), totals.value[part][row_group][i], shared.sums[row],
-                                                   args->logit_units[work.first_row + row]);
+            ends.output[channel] = kq_gated_output(args, kq_gate_at(ends, channel), totals.value[part][row_group][i],
+                                                   shared.sums[row], args->logit_units[work.first_row + row]);
         }
     }
 }

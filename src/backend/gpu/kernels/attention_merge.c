@@ -13,7 +13,8 @@ KQ_INLINE void add(sums *total, kq_softmax softmax, float unit, kq_float_pair we
     const kq_merge_factors factors = kq_softmax_merge(&total->softmax, softmax);
     KQ_UNROLL
     for (int i = 0; i < 2; i++)
-        total->weighted.value[i] = kq_fma(weighted.value[i], unit * factors.part, total->weighted.value[i] * factors.old);
+        total->weighted.value[i] =
+            kq_fma(weighted.value[i], unit * factors.part, total->weighted.value[i] * factors.old);
 }
 
 KQ_INLINE sums merge_group(const kq_attention_args *args, size_t first, int count, int channel) {
@@ -60,5 +61,7 @@ KQ_KERNEL(kq_attention_merge, kq_attention_args, KQ_MERGE_THREADS, 1) {
     }
     KQ_UNROLL
     for (int i = 0; i < 2; i++)
-        if (warp == 0) ends.output[channel + i] = kq_gated_output(args, gates[i], total.weighted.value[i], total.softmax.sum, logit_unit);
+        if (warp == 0)
+            ends.output[channel + i] =
+                kq_gated_output(args, gates[i], total.weighted.value[i], total.softmax.sum, logit_unit);
 }

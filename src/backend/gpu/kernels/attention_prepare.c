@@ -45,7 +45,8 @@ KQ_INLINE float quantize(role which, const kq_eight *x, kq_pair *high, kq_pair *
 KQ_INLINE void append(const kq_attention_args *args, role which, uint8_t *span, int position, float unit, kq_pair high,
                       kq_pair low) {
     const int first = 8 * kq_lane_id(), plane = kq_plane_bytes(args->head_size);
-    if (first == 0) ((float *)(span + (size_t)4 * plane))[(which == VALUE) * KQ_SPAN + position] = kq_max(unit, KQ_LEAST_UNIT);
+    if (first == 0)
+        ((float *)(span + (size_t)4 * plane))[(which == VALUE) * KQ_SPAN + position] = kq_max(unit, KQ_LEAST_UNIT);
     if (first >= args->head_size) return;
     if (which == KEY) {
         uint8_t *at = span + kq_byte_at(position, first, args->head_size);
@@ -82,11 +83,13 @@ KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
     for (int vector = kq_warp_id(); vector < args->sharing + 2; vector += kq_warps()) {
         const role which = vector < args->sharing ? QUERY : vector == args->sharing ? KEY : VALUE;
         const kq_gpu_rows rows = which == QUERY ? args->query : which == KEY ? args->key : args->value;
-        kq_eight x = load(args, kq_row(rows, (size_t)token), which == QUERY ? (kv_head * args->sharing + vector) << args->gated : kv_head);
+        kq_eight x = load(args, kq_row(rows, (size_t)token),
+                          which == QUERY ? (kv_head * args->sharing + vector) << args->gated : kv_head);
         if (which != VALUE && args->query_norm) {
             const float factor = kq_rms_factor(kq_sum_of_squares(x.value, 8), size, args->epsilon);
             KQ_UNROLL
-            for (int i = 0; i < 8; i++) x.value[i] = x.value[i] * factor * (which == QUERY ? query_norm.value[i] : key_norm.value[i]);
+            for (int i = 0; i < 8; i++)
+                x.value[i] = x.value[i] * factor * (which == QUERY ? query_norm.value[i] : key_norm.value[i]);
         }
         if (which != VALUE) rotate(args, angles, spare[kq_warp_id()], &x);
         KQ_UNROLL
@@ -100,15 +103,16 @@ KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
         const float unit = quantize(which, &x, &high, &low);
         if (!kq_is_finite(unit) && kq_lane_id() == 0) kq_atomic_add(&not_finite, 1);
         if (which != QUERY) {
-            append(args, which, kq_span_at(args, entry.slot, kv_head, entry.position / KQ_SPAN), entry.position % KQ_SPAN,
-                   unit, high, low);
+            append(args, which, kq_span_at(args, entry.slot, kv_head, entry.position / KQ_SPAN),
+                   entry.position % KQ_SPAN, unit, high, low);
         } else if (8 * kq_lane_id() < size) {
             kq_pair *query = (kq_pair *)(args->queries + (first_row + vector) * 2 * size) + kq_lane_id();
             query[0] = high, query[size / 8] = low;
             if (kq_lane_id() == 0) args->logit_units[first_row + vector] = kq_logit_unit(unit, args->scale);
         }
     }
-    for (int i = kq_block() * kq_threads() + kq_thread(); i < args->flag_count; i += kq_blocks() * kq_threads()) args->flags[i] = 0;
+    for (int i = kq_block() * kq_threads() + kq_thread(); i < args->flag_count; i += kq_blocks() * kq_threads())
+        args->flags[i] = 0;
     kq_sync_block();
     for (int row = kq_thread(); not_finite && row < args->sharing; row += kq_threads())
         args->logit_units[first_row + row] = kq_float_of(KQ_NAN_BITS);

@@ -77,7 +77,8 @@ KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, c
             kq_mma(low_sums[group], low, kq_low_plane_signed(format), b, true);
         }
     }
-    const kq_factors factors[2] = {kq_wide_factors(codec, chunk, lane / 4 * 2), kq_wide_factors(codec, chunk, lane / 4 * 2 + 1)};
+    const kq_factors factors[2] = {kq_wide_factors(codec, chunk, lane / 4 * 2),
+                                   kq_wide_factors(codec, chunk, lane / 4 * 2 + 1)};
     KQ_UNROLL
     for (int group = 0; group < KQ_GROUPS; group++) {
         if (group >= work->groups) break;
@@ -115,7 +116,8 @@ KQ_INLINE void kq_narrow_batch_step(const kq_codec *codec, const uint8_t *step, 
         KQ_UNROLL
         for (int group = 0; group < KQ_GROUPS; group++) {
             codes[group] = next[group];
-            next[group] = ((const kq_quad *)kq_record_of(args, work, KQ_FAMILY_NARROW, work->first[group]))[4 * slab + 4 + t];
+            next[group] =
+                ((const kq_quad *)kq_record_of(args, work, KQ_FAMILY_NARROW, work->first[group]))[4 * slab + 4 + t];
         }
         uint32_t code[8];
         kq_decode_narrow(codec, step, lane, slab, code);
@@ -141,8 +143,9 @@ KQ_INLINE void kq_narrow_batch_step(const kq_codec *codec, const uint8_t *step, 
                     for (int row = 0; row < 2; row++) {
                         const float dot = (float)dots[2 * row + column];
                         terms.value[2 * row + column] =
-                            format->has_min ? kq_narrow_term_with_min(factors[row].d, factors[row].dmin, column_d, dot, sum)
-                                            : kq_term(factors[row].d, column_d, dot);
+                            format->has_min
+                                ? kq_narrow_term_with_min(factors[row].d, factors[row].dmin, column_d, dot, sum)
+                                : kq_term(factors[row].d, column_d, dot);
                     }
                 }
                 kq_emit(work, store, 2 * slab * parts + term, group, terms);
@@ -175,7 +178,8 @@ KQ_INLINE void kq_float_batch_step(kq_element element, const uint8_t *tile, cons
                 KQ_UNROLL
                 for (int i = 0; i < 8; i++) {
                     float *sum = &terms[group].value[i % 2 * 2 + column];
-                    *sum = kq_fma(kq_piece_element(&weights[i % 2], element, 4 * quad + i / 2), four.value[i / 2], *sum);
+                    *sum =
+                        kq_fma(kq_piece_element(&weights[i % 2], element, 4 * quad + i / 2), four.value[i / 2], *sum);
                 }
             }
         }

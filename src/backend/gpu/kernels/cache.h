@@ -15,7 +15,8 @@ KQ_INLINE int kq_value_column(int position) {
 }
 
 KQ_INLINE uint8_t *kq_span_at(const kq_attention_args *args, int slot, int kv_head, int span) {
-    return args->cache + slot * args->slot_bytes + ((size_t)kv_head * args->context_spans + span) * kq_span_bytes(args->head_size);
+    return args->cache + slot * args->slot_bytes +
+           ((size_t)kv_head * args->context_spans + span) * kq_span_bytes(args->head_size);
 }
 
 /* A row's index in the workspace. */
@@ -61,7 +62,8 @@ KQ_INLINE kq_row_ends kq_ends_of(const kq_attention_args *args, int kv_head, int
 
 KQ_INLINE float kq_gate_at(kq_row_ends ends, int channel) { return ends.gate ? ends.gate[channel] : 0; }
 
-KQ_INLINE float kq_gated_output(const kq_attention_args *args, float gate, float weighted, float sum, float logit_unit) {
+KQ_INLINE float kq_gated_output(const kq_attention_args *args, float gate, float weighted, float sum,
+                                float logit_unit) {
     const float output = kq_attention_finish(weighted, sum, logit_unit);
     return args->gated ? output * kq_sigmoid(gate) : output;
 }

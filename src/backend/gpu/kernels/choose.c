@@ -44,7 +44,8 @@ KQ_KERNEL(kq_route, kq_route_args, KQ_CHOOSE_THREADS, 1) {
 
 KQ_KERNEL(kq_combine, kq_combine_args, KQ_CHOOSE_THREADS, 1) {
     kq_begin();
-    const int parts = KQ_DIVIDE_UP(args->width, KQ_CHOOSE_THREADS), column = kq_block() % parts * KQ_CHOOSE_THREADS + kq_thread();
+    const int parts = KQ_DIVIDE_UP(args->width, KQ_CHOOSE_THREADS),
+              column = kq_block() % parts * KQ_CHOOSE_THREADS + kq_thread();
     const size_t token = (size_t)(kq_block() / parts);
     if (column >= args->width) return;
     float *output = kq_row(args->output, token) + column, sum = 0;
@@ -52,7 +53,8 @@ KQ_KERNEL(kq_combine, kq_combine_args, KQ_CHOOSE_THREADS, 1) {
     const float gate = args->shared.data ? *kq_row(args->shared_gate, token) : 0;
     KQ_UNROLL_BY(8)
     for (int slot = 0; slot < args->slots; slot++)
-        sum = kq_fma(kq_row(args->weights, token)[slot], kq_row(args->experts, token * args->slots + slot)[column], sum);
+        sum =
+            kq_fma(kq_row(args->weights, token)[slot], kq_row(args->experts, token * args->slots + slot)[column], sum);
     if (args->shared.data) sum = kq_fma(kq_sigmoid(gate), shared, sum);
     *output = before + sum;
 }

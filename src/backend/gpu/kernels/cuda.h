@@ -11,12 +11,13 @@ KQ_INLINE void kq_stamp(unsigned long long *stamp) {
 /* Opens the definition of a kernel, whose body has `const type *args`. At least `blocks` blocks of at most `threads`
  * threads fit on a multiprocessor. */
 #define KQ_KERNEL(name, type, threads, blocks) KQ_KERNEL_EXPANDED(name, type, threads, blocks)
-#define KQ_KERNEL_EXPANDED(name, type, threads, blocks)                                                                \
-    KQ_INLINE void name##_body(const type *args);                                                                      \
-    extern "C" __global__ void __launch_bounds__(threads, blocks) name(const __grid_constant__ type args, unsigned long long *stamp) {            \
-        name##_body(&args);\
-        if (stamp && threadIdx.x == 0) kq_stamp(stamp);                                                                                            \
-    }                                                                                                                  \
+#define KQ_KERNEL_EXPANDED(name, type, threads, blocks)                      \
+    KQ_INLINE void name##_body(const type *args);                            \
+    extern "C" __global__ void __launch_bounds__(threads, blocks)            \
+        name(const __grid_constant__ type args, unsigned long long *stamp) { \
+        name##_body(&args);                                                  \
+        if (stamp && threadIdx.x == 0) kq_stamp(stamp);                      \
+    }                                                                        \
     KQ_INLINE void name##_body(const type *args)
 
 #define KQ_SHARED __shared__ __align__(128)
@@ -85,21 +86,21 @@ KQ_INLINE uint32_t kq_small_halves(uint32_t pair) {
 }
 
 #if __CUDA_ARCH__ >= 800
-#define KQ_MMA(types)                                                                                                  \
-    asm("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"    \
-        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                                                               \
+#define KQ_MMA(types)                                                                                               \
+    asm("mma.sync.aligned.m16n8k32.row.col.s32." types ".s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+        : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])                                                            \
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 #else
-#define KQ_MMA(types)                                                                                                  \
-    KQ_UNROLL                                                                                                          \
-    for (int i = 0; i < 4; i++)                                                                                        \
-    asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};"                             \
-        : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])                                                                   \
+#define KQ_MMA(types)                                                                      \
+    KQ_UNROLL                                                                              \
+    for (int i = 0; i < 4; i++)                                                            \
+    asm("mma.sync.aligned.m8n8k16.row.col.s32." types ".s32 {%0,%1}, {%2}, {%3}, {%0,%1};" \
+        : "+r"(c[i % 2 * 2]), "+r"(c[i % 2 * 2 + 1])                                       \
         : "r"(a[i]), "r"(b[i / 2]))
 #endif
 
-/* C += A B over bytes, 16 x 32 by 32 x 8. Lane 4g + t has, of A, bytes 4t to 4t + 3 of half i / 2 of row g + 8 (i mod 2)
- * in a[i]; of B, those of half i of column g in b[i]; and of C, column 2t + i mod 2 of row g + 8 (i / 2) in c[i]. */
+/* C += A B over bytes, 16 x 32 by 32 x 8. Lane 4g + t has, of A, bytes 4t to 4t + 3 of half i / 2 of row g + 8 (i mod
+ * 2) in a[i]; of B, those of half i of column g in b[i]; and of C, column 2t + i mod 2 of row g + 8 (i / 2) in c[i]. */
 KQ_INLINE void kq_mma(int c[4], const uint32_t a[4], bool a_signed, const uint32_t b[2], bool b_signed) {
     if (a_signed && b_signed) {
         KQ_MMA("s8.s8");
@@ -197,8 +198,8 @@ KQ_INLINE void kq_barrier_wait(kq_barrier *barrier, int parity) {
 #define KQ_POLL "mbarrier.test_wait.parity.shared.b64"
 #endif
 #if __CUDA_ARCH__ >= 800
-    asm volatile("{.reg .pred done;\nagain: " KQ_POLL " done, [%0], %1;\n@!done bra again;}" ::"r"(
-                     kq_shared_address(barrier)),
+    asm volatile("{.reg .pred done;\nagain: " KQ_POLL
+                 " done, [%0], %1;\n@!done bra again;}" ::"r"(kq_shared_address(barrier)),
                  "r"(parity)
                  : "memory");
 #else

@@ -11,7 +11,8 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
     const size_t token = (size_t)(kq_block() / args->value_heads);
     const kq_gpu_entry entry = *kq_step_entry(args->step, (int)token);
     const int kind = kq_thread() / size, within = kq_thread() % size, row = kq_first_state_row(warp);
-    const int channel = (KQ_MIN(kind, 2) * args->key_heads + (kind < 2 ? head % args->key_heads : head)) * size + within;
+    const int channel =
+        (KQ_MIN(kind, 2) * args->key_heads + (kind < 2 ? head % args->key_heads : head)) * size + within;
     float *state = kq_delta_state(args, entry.slot, head), *gains = kq_delta_gains(args, entry.slot, head);
 
     const kq_float_quad taps = ((const kq_float_quad *)args->filter)[channel], norm = kq_load_four(args->norm, size);
@@ -21,7 +22,8 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
         const int position = entry.position - (KQ_CONV_TAPS - 1) + i;
         inputs[i] = position >= 0 ? kq_delta_history(args, entry.slot, position)[channel] : 0;
     }
-    const float old_gain = entry.position ? gains[0] : 1, bias = args->alpha_bias[head], decay_rate = args->decay_rate[head];
+    const float old_gain = entry.position ? gains[0] : 1, bias = args->alpha_bias[head],
+                decay_rate = args->decay_rate[head];
     kq_state_rows rows = kq_load_state(state, size, row, entry.position == 0);
     kq_await_previous();
 
@@ -29,7 +31,8 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
     if (kind < 3) {
         inputs[KQ_CONV_TAPS - 1] = kq_row(args->qkv, token)[channel];
         vectors[kind][within] = kq_convolve(inputs, taps.value);
-        if (kind == 2 || head < args->key_heads) kq_delta_history(args, entry.slot, entry.position)[channel] = inputs[KQ_CONV_TAPS - 1];
+        if (kind == 2 || head < args->key_heads)
+            kq_delta_history(args, entry.slot, entry.position)[channel] = inputs[KQ_CONV_TAPS - 1];
     } else if (within == 0) {
         const float alpha = kq_row(args->alpha, token)[head], beta = kq_row(args->beta, token)[head];
         scalars[0] = old_gain * kq_decay(alpha, bias, decay_rate);
@@ -40,17 +43,20 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
     kq_chain chains[2];
     KQ_UNROLL
     for (int which = 0; which < 2; which++) {
-        const float factor = kq_l2_factor(kq_sum_of_squares(kq_load_four(vectors[which], size).value, 4), args->epsilon);
+        const float factor =
+            kq_l2_factor(kq_sum_of_squares(kq_load_four(vectors[which], size).value, 4), args->epsilon);
         kq_load_chain(vectors[which], size, chains[which].quad);
         KQ_EACH_ELEMENT(i, size) if (i % 2) KQ_CHAIN_ELEMENT(chains + which, i) *= factor;
     }
     float gain = scalars[0];
     if (gain < KQ_LEAST_GAIN) kq_fold_state(&rows, size, gain), gain = 1;
-    const float dot = kq_delta_update(&rows, size, &chains[0], &chains[1], *(const kq_float_pair *)&vectors[2][row], gain, scalars[1] / gain);
+    const float dot = kq_delta_update(&rows, size, &chains[0], &chains[1], *(const kq_float_pair *)&vectors[2][row],
+                                      gain, scalars[1] / gain);
     if (kq_lane_id() % KQ_DELTA_CHAINS < 2) vectors[3][row + kq_lane_id() % 2] = dot * kq_output_gain(gain, size);
     kq_sync_block();
     if (warp == 0)
-        kq_store_four(kq_row(args->output, token) + (size_t)head * size, size, kq_gated_norm(args, kq_load_four(vectors[3], size), norm, gate));
+        kq_store_four(kq_row(args->output, token) + (size_t)head * size, size,
+                      kq_gated_norm(args, kq_load_four(vectors[3], size), norm, gate));
     kq_store_state(state, size, row, &rows);
     if (kq_thread() < KQ_DELTA_GAINS) gains[kq_thread()] = gain;
 }
@@ -62,11 +68,13 @@ KQ_INLINE float *mixed_at(const kq_delta_args *args, int head, int token) {
 /* A warp convolves one head of KQ_CONVOLVE_TOKENS tokens, and normalizes it if it is a query or key. */
 KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 1) {
     const int size = args->head_size, heads = 2 * args->key_heads + args->value_heads;
-    const int item = kq_block() * kq_warps() + kq_warp_id(), head = item % heads, first = item / heads * KQ_CONVOLVE_TOKENS;
+    const int item = kq_block() * kq_warps() + kq_warp_id(), head = item % heads,
+              first = item / heads * KQ_CONVOLVE_TOKENS;
     const size_t channel = (size_t)head * size;
     kq_float_quad taps[4], window[KQ_CONV_TAPS] = {{{0}}};
     KQ_UNROLL
-    for (int i = 0; i < 4; i++) taps[i] = ((const kq_float_quad *)args->filter)[channel + KQ_MIN(4 * kq_lane_id(), size - 4) + i];
+    for (int i = 0; i < 4; i++)
+        taps[i] = ((const kq_float_quad *)args->filter)[channel + KQ_MIN(4 * kq_lane_id(), size - 4) + i];
     kq_begin();
     if (first >= args->tokens) return;
 
@@ -79,7 +87,8 @@ KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 1) {
             window[i] = window[i + 1];
             if (entry->slot == slot) continue;
             const bool in_batch = token >= back && entry[-back].slot == entry->slot;
-            const float *source = in_batch ? kq_row(args->qkv, (size_t)(token - back)) : kq_delta_history(args, entry->slot, position);
+            const float *source =
+                in_batch ? kq_row(args->qkv, (size_t)(token - back)) : kq_delta_history(args, entry->slot, position);
             window[i] = kq_load_four(source + channel, position >= 0 ? size : 0);
         }
         slot = entry->slot;
@@ -89,7 +98,8 @@ KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 1) {
         kq_float_quad mixed;
         KQ_UNROLL
         for (int i = 0; i < 4; i++) {
-            const float inputs[KQ_CONV_TAPS] = {window[0].value[i], window[1].value[i], window[2].value[i], window[3].value[i]};
+            const float inputs[KQ_CONV_TAPS] = {window[0].value[i], window[1].value[i], window[2].value[i],
+                                                window[3].value[i]};
             mixed.value[i] = kq_convolve(inputs, taps[i].value);
         }
         if (head < 2 * args->key_heads) {

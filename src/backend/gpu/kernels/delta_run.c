@@ -25,19 +25,24 @@ KQ_INLINE chunk_scalars scan_gains(float decay, float beta, int tokens, float *g
 }
 
 /* [query, key, value][token][channel] */
-KQ_INLINE float *buffer_at(int size, int index) { return (float *)kq_shared() + (size_t)(index % 2 * 3 * CHUNK * size); }
+KQ_INLINE float *buffer_at(int size, int index) {
+    return (float *)kq_shared() + (size_t)(index % 2 * 3 * CHUNK * size);
+}
 
-KQ_INLINE void fetch(const kq_delta_args *args, int size, const kq_run *run, int head, int chunk, kq_barrier *barriers) {
+KQ_INLINE void fetch(const kq_delta_args *args, int size, const kq_run *run, int head, int chunk,
+                     kq_barrier *barriers) {
     const int kind = kq_warp_id(), tokens = KQ_MIN(CHUNK, run->count - chunk * CHUNK);
     if (kind >= 3 || tokens <= 0) return;
     const size_t source = (size_t)kind * args->key_heads + (kind < 2 ? head % args->key_heads : head);
     kq_copy_start(barriers + chunk % 2, buffer_at(size, chunk) + (size_t)(kind * CHUNK * size),
-                  args->mixed + (source * args->tokens + run->first + (size_t)chunk * CHUNK) * size, tokens * size * 4, false);
+                  args->mixed + (source * args->tokens + run->first + (size_t)chunk * CHUNK) * size, tokens * size * 4,
+                  false);
 }
 
 KQ_INLINE void carry_run(const kq_delta_args *args, int size) {
     KQ_SHARED kq_barrier barriers[2];
-    const int parts = size / KQ_DELTA_PART_ROWS, part = kq_block() % parts, head = kq_block() / parts % args->value_heads;
+    const int parts = size / KQ_DELTA_PART_ROWS, part = kq_block() % parts,
+              head = kq_block() / parts % args->value_heads;
     const kq_run run = kq_step_entry(args->step, kq_block() / parts / args->value_heads)->run;
     const int row = kq_first_state_row(part * WARPS + kq_warp_id()), lane = kq_lane_id();
     float *state = kq_delta_state(args, run.slot, head), *kept_gain = kq_delta_gains(args, run.slot, head) + part;
@@ -53,14 +58,16 @@ KQ_INLINE void carry_run(const kq_delta_args *args, int size) {
     float alpha = kq_row(args->alpha, own)[head], beta = kq_row(args->beta, own)[head];
     for (int chunk = 0; chunk * CHUNK < run.count; chunk++) {
         const int tokens = KQ_MIN(CHUNK, run.count - chunk * CHUNK);
-        const chunk_scalars scalars = scan_gains(kq_decay(alpha, args->alpha_bias[head], args->decay_rate[head]), beta, tokens, &gain);
+        const chunk_scalars scalars =
+            scan_gains(kq_decay(alpha, args->alpha_bias[head], args->decay_rate[head]), beta, tokens, &gain);
         own = (size_t)run.first + KQ_MIN((chunk + 1) * CHUNK + lane, run.count - 1);
         alpha = kq_row(args->alpha, own)[head], beta = kq_row(args->beta, own)[head];
         kq_sync_block();
         fetch(args, size, &run, head, chunk + 1, barriers);
         kq_barrier_wait(barriers + chunk % 2, chunk / 2 % 2);
 
-        const float *queries = buffer_at(size, chunk), *keys = queries + (size_t)CHUNK * size, *values = keys + (CHUNK * size + row);
+        const float *queries = buffer_at(size, chunk), *keys = queries + (size_t)CHUNK * size,
+                    *values = keys + (CHUNK * size + row);
         kq_chain key;
         kq_load_chain(keys, size, key.quad);
         KQ_UNROLL_BY(2)
@@ -71,7 +78,8 @@ KQ_INLINE void carry_run(const kq_delta_args *args, int size) {
             kq_chain query, next_key;
             kq_load_chain(queries + at, size, query.quad);
             kq_load_chain(keys + at + size, size, next_key.quad);
-            const float dot = kq_delta_update(&rows, size, &query, &key, *(const kq_float_pair *)(values + at), own_gain, rate);
+            const float dot =
+                kq_delta_update(&rows, size, &query, &key, *(const kq_float_pair *)(values + at), own_gain, rate);
             if (lane % KQ_DELTA_CHAINS < 2) *output = dot * kq_output_gain(own_gain, size);
             key = next_key;
         }

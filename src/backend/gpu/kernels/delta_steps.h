@@ -6,14 +6,17 @@
 
 enum { KQ_DELTA_QUADS = KQ_DELTA_MAX_SIZE / (KQ_DELTA_CHAINS * KQ_DELTA_RUN) };
 
-KQ_INLINE int kq_delta_channels(const kq_delta_args *args) { return (2 * args->key_heads + args->value_heads) * args->head_size; }
+KQ_INLINE int kq_delta_channels(const kq_delta_args *args) {
+    return (2 * args->key_heads + args->value_heads) * args->head_size;
+}
 
 KQ_INLINE float *kq_delta_state(const kq_delta_args *args, int slot, int head) {
     return (float *)(args->memory + slot * args->slot_bytes) + (size_t)head * args->head_size * args->head_size;
 }
 
 KQ_INLINE float *kq_delta_history(const kq_delta_args *args, int slot, int position) {
-    return kq_delta_state(args, slot, args->value_heads) + (size_t)(position & (KQ_CONV_TAPS - 1)) * kq_delta_channels(args);
+    return kq_delta_state(args, slot, args->value_heads) +
+           (size_t)(position & (KQ_CONV_TAPS - 1)) * kq_delta_channels(args);
 }
 
 KQ_INLINE float *kq_delta_gains(const kq_delta_args *args, int slot, int head) {
@@ -35,7 +38,8 @@ KQ_INLINE int kq_first_state_row(int warp) { return warp * KQ_DELTA_WARP_ROWS + 
 KQ_INLINE void kq_load_chain(const float *vector, int size, kq_float_quad quad[KQ_DELTA_QUADS]) {
     KQ_UNROLL
     for (int i = 0; i < KQ_DELTA_QUADS; i++)
-        if (32 * i < size) quad[i] = ((const kq_float_quad *)vector)[KQ_DELTA_CHAINS * i + kq_lane_id() % KQ_DELTA_CHAINS];
+        if (32 * i < size)
+            quad[i] = ((const kq_float_quad *)vector)[KQ_DELTA_CHAINS * i + kq_lane_id() % KQ_DELTA_CHAINS];
 }
 
 KQ_INLINE kq_state_rows kq_load_state(const float *state, int size, int row, bool fresh) {
@@ -50,12 +54,16 @@ KQ_INLINE void kq_store_state(float *state, int size, int row, const kq_state_ro
     KQ_UNROLL
     for (int i = 0; i < 2 * KQ_DELTA_QUADS; i++)
         if (i / 2 * 32 < size)
-            ((kq_float_quad *)state)[(row + i % 2) * size / 4 + i / 2 * KQ_DELTA_CHAINS + kq_lane_id() % KQ_DELTA_CHAINS] =
+            ((kq_float_quad *)
+                 state)[(row + i % 2) * size / 4 + i / 2 * KQ_DELTA_CHAINS + kq_lane_id() % KQ_DELTA_CHAINS] =
                 rows->quad[i % 2][i / 2];
 }
 
 /* Each element of the lane's two rows, in the order of their chains. */
-#define KQ_EACH_ELEMENT(i, size) KQ_UNROLL for (int (i) = 0; (i) < 8 * KQ_DELTA_QUADS; (i)++) if ((i) / 8 * 32 < (size))
+#define KQ_EACH_ELEMENT(i, size)                      \
+    KQ_UNROLL                                         \
+    for (int(i) = 0; (i) < 8 * KQ_DELTA_QUADS; (i)++) \
+        if ((i) / 8 * 32 < (size))
 #define KQ_STATE_ELEMENT(rows, i) (rows)->quad[(i) % 2][(i) / 8].value[(i) / 2 % 4]
 #define KQ_CHAIN_ELEMENT(chain, i) (chain)->quad[(i) / 8].value[(i) / 2 % 4]
 
@@ -67,9 +75,11 @@ KQ_INLINE void kq_fold_state(kq_state_rows *rows, int size, float gain) {
 KQ_INLINE float kq_delta_update(kq_state_rows *rows, int size, const kq_chain *query, const kq_chain *key,
                                 kq_float_pair value, float gain, float rate) {
     float recalled[2] = {0, 0}, output[2] = {0, 0}, step[2];
-    KQ_EACH_ELEMENT(i, size) recalled[i % 2] = kq_fma(KQ_STATE_ELEMENT(rows, i), KQ_CHAIN_ELEMENT(key, i), recalled[i % 2]);
+    KQ_EACH_ELEMENT(i, size)
+    recalled[i % 2] = kq_fma(KQ_STATE_ELEMENT(rows, i), KQ_CHAIN_ELEMENT(key, i), recalled[i % 2]);
     KQ_UNROLL
-    for (int r = 0; r < 2; r++) step[r] = kq_delta_step(value.value[r], kq_tree_sum(recalled[r], KQ_DELTA_CHAINS), gain, rate);
+    for (int r = 0; r < 2; r++)
+        step[r] = kq_delta_step(value.value[r], kq_tree_sum(recalled[r], KQ_DELTA_CHAINS), gain, rate);
     KQ_EACH_ELEMENT(i, size) {
         KQ_STATE_ELEMENT(rows, i) = kq_fma(step[i % 2], KQ_CHAIN_ELEMENT(key, i), KQ_STATE_ELEMENT(rows, i));
         output[i % 2] = kq_fma(KQ_STATE_ELEMENT(rows, i), KQ_CHAIN_ELEMENT(query, i), output[i % 2]);
@@ -92,7 +102,8 @@ KQ_INLINE void kq_store_four(float *vector, int size, kq_float_quad four) {
     if (4 * kq_lane_id() < size) ((kq_float_quad *)vector)[kq_lane_id()] = four;
 }
 
-KQ_INLINE kq_float_quad kq_gated_norm(const kq_delta_args *args, kq_float_quad x, kq_float_quad norm, kq_float_quad gate) {
+KQ_INLINE kq_float_quad kq_gated_norm(const kq_delta_args *args, kq_float_quad x, kq_float_quad norm,
+                                      kq_float_quad gate) {
     const float factor = kq_rms_factor(kq_sum_of_squares(x.value, 4), args->head_size, args->epsilon);
     KQ_UNROLL
     for (int i = 0; i < 4; i++) x.value[i] = x.value[i] * factor * norm.value[i] * kq_silu(gate.value[i]);

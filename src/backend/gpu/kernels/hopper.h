@@ -9,7 +9,8 @@ enum { KQ_WARPGROUP = 4 * KQ_WARP, KQ_CORE_MATRIX_BYTES = 128 };
 /* An operand in shared memory: core matrices of 8 rows by 16 bytes, consecutive along a row, with `stride` bytes from
  * one 8 rows to the next. Product `k` takes bytes 32k to 32k + 31 of each row. */
 KQ_INLINE uint64_t kq_operand(uint32_t address, int stride, int k) {
-    return (uint64_t)(stride / 16) << 32 | (address / 16 + (k * 2 * KQ_CORE_MATRIX_BYTES / 16 + (KQ_CORE_MATRIX_BYTES / 16 << 16)));
+    return (uint64_t)(stride / 16) << 32 |
+           (address / 16 + (k * 2 * KQ_CORE_MATRIX_BYTES / 16 + (KQ_CORE_MATRIX_BYTES / 16 << 16)));
 }
 
 #ifdef KQ_HOPPER_PRIMITIVES
@@ -53,14 +54,12 @@ KQ_INLINE uint64_t kq_operand(uint32_t address, int stride, int k) {
 
 /* C (+)= A B over bytes, 64 x 32 by 32 x n, for n of 32, 64 or 128. Each warp has 16 rows, and its a and each four of c
  * are as for kq_mma. */
-KQ_INLINE void kq_wgmma(int *c, int n, const uint32_t a[4], bool a_signed, uint64_t b, bool b_signed, bool add) {
-    KQ_BY_SIGNS(KQ_FROM_REGISTERS)
-}
+KQ_INLINE void kq_wgmma(int *c, int n, const uint32_t a[4], bool a_signed, uint64_t b, bool b_signed,
+                        bool add){KQ_BY_SIGNS(KQ_FROM_REGISTERS)}
 
 /* The same for n = 128, with A in shared memory too. */
-KQ_INLINE void kq_wgmma_shared(int *c, uint64_t a, bool a_signed, uint64_t b, bool b_signed, bool add) {
-    KQ_BY_SIGNS(KQ_FROM_SHARED)
-}
+KQ_INLINE void kq_wgmma_shared(int *c, uint64_t a, bool a_signed, uint64_t b, bool b_signed,
+                               bool add){KQ_BY_SIGNS(KQ_FROM_SHARED)}
 
 /* C = A B, as kq_mma_whole_f16. */
 KQ_INLINE void kq_wgmma_whole_f16(float *c, int n, const uint32_t a[4], uint64_t b) {

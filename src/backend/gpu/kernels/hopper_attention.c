@@ -1,6 +1,6 @@
 /* Attention for many rows of 256 channels on Hopper. A block takes 128 rows through one group of spans, and then merges
- * its sums into the output, after the block that took the group before. The four byte products of a 16-bit product share
- * one accumulator, highest first, with a shift between them. */
+ * its sums into the output, after the block that took the group before. The four byte products of a 16-bit product
+ * share one accumulator, highest first, with a shift between them. */
 #include "backend/gpu/kernels/cache.h"
 #include "backend/gpu/kernels/hopper.h"
 
@@ -8,7 +8,8 @@ enum {
     SIZE = KQ_HOPPER_HEAD_SIZE,
     ROWS = KQ_HOPPER_ATTENTION_ROWS,
     WARPS = KQ_ATTENTION_THREADS / KQ_WARP,
-    PIECE = KQ_SPAN * SIZE, /* a span arrives in four: each key plane, and each half of the channels of both value planes */
+    PIECE =
+        KQ_SPAN * SIZE, /* a span arrives in four: each key plane, and each half of the channels of both value planes */
     SLOTS = 5,
     SUMS = KQ_SPAN / 2, /* that a lane has of one product */
 };
@@ -35,7 +36,8 @@ KQ_INLINE void fetch(const feed *from, int piece) {
     uint8_t *slot = from->shared->slots[piece % SLOTS];
     kq_copy_start(barrier, slot, span + first, PIECE / 2, false);
     kq_copy_start(barrier, slot + PIECE / 2, span + first + (kind < 2 ? PIECE / 2 : PIECE), PIECE / 2, false);
-    kq_copy_start(barrier, from->shared->units[piece / 4 % 2], span + (size_t)4 * PIECE, kind ? 0 : (int)sizeof *from->shared->units, false);
+    kq_copy_start(barrier, from->shared->units[piece / 4 % 2], span + (size_t)4 * PIECE,
+                  kind ? 0 : (int)sizeof *from->shared->units, false);
 }
 
 KQ_INLINE uint32_t acquire(const feed *from, unsigned piece) {
@@ -95,7 +97,8 @@ KQ_INLINE void weigh(const int *scores, const float *units, const float logit_un
                      weight_operands *operands, kq_attention_part parts[2]) {
     const kq_float_pair *pairs = (const kq_float_pair *)units + kq_lane_id() % 4;
     const float lowest = -kq_float_of(KQ_INFINITY_BITS);
-    float weight[SUMS], top[2] = {lowest, lowest}, largest[2] = {0, 0}, exp_sums[4] = {0}, weight_sums[4] = {0}, inverse[2];
+    float weight[SUMS], top[2] = {lowest, lowest}, largest[2] = {0, 0}, exp_sums[4] = {0}, weight_sums[4] = {0},
+                        inverse[2];
     kq_float_pair unit;
     KQ_UNROLL
     for (int i = 0; i < SUMS; i++) {
@@ -116,14 +119,16 @@ KQ_INLINE void weigh(const int *scores, const float *units, const float logit_un
     KQ_UNROLL
     for (size_t row = 0; row < 2; row++) {
         parts[row].sum = kq_tree_sum(exp_sums[2 * row] + exp_sums[2 * row + 1], 4);
-        parts[row].unit = kq_weight_unit(kq_lanes_max(largest[row], 4), kq_tree_sum(weight_sums[2 * row] + weight_sums[2 * row + 1], 4));
+        parts[row].unit = kq_weight_unit(kq_lanes_max(largest[row], 4),
+                                         kq_tree_sum(weight_sums[2 * row] + weight_sums[2 * row + 1], 4));
         inverse[row] = 1.0f / parts[row].unit;
     }
     KQ_UNROLL
     for (int word = 0; word < SUMS / 4; word++) {
         uint32_t code[4];
         KQ_UNROLL
-        for (int i = 0; i < 4; i++) code[i] = kq_weight_code(weight[word / 2 * 8 + word % 2 * 2 + i / 2 * 4 + i % 2], inverse[word % 2]);
+        for (int i = 0; i < 4; i++)
+            code[i] = kq_weight_code(weight[word / 2 * 8 + word % 2 * 2 + i / 2 * 4 + i % 2], inverse[word % 2]);
         kq_split_bytes(code, &operands->word[0][word], &operands->word[1][word]);
     }
 }
@@ -140,8 +145,8 @@ KQ_INLINE void stage_queries(const kq_attention_args *args, size_t first_row, in
 }
 
 /* One of the lane's rows joins the groups before, whose sums wait in the output. `weighted` is its first value. */
-KQ_INLINE void merge_row(const kq_attention_args *args, kq_row_ends ends, kq_attention_part *kept, bool resume, bool done,
-                         kq_softmax own, float logit_unit, const float *weighted) {
+KQ_INLINE void merge_row(const kq_attention_args *args, kq_row_ends ends, kq_attention_part *kept, bool resume,
+                         bool done, kq_softmax own, float logit_unit, const float *weighted) {
     enum { AT_ONCE = 8 };
     kq_softmax total = {resume ? kept->max : KQ_NO_MAX, resume ? kept->sum : 0};
     const kq_merge_factors factors = kq_softmax_merge(&total, own);
@@ -171,7 +176,8 @@ KQ_KERNEL(kq_hopper_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
     if (kq_thread() < SLOTS) kq_copy_barrier_init(shared->filled + kq_thread(), 3), shared->released[kq_thread()] = 0;
     kq_await_previous();
     const int item = kq_take_ticket(args->flags, &shared->ticket), tiles = args->row_tiles * args->kv_heads;
-    const int group = item / tiles, index = tiles - 1 - item % tiles, kv_head = index % args->kv_heads, warp = kq_uniform(kq_warp_id());
+    const int group = item / tiles, index = tiles - 1 - item % tiles, kv_head = index % args->kv_heads,
+              warp = kq_uniform(kq_warp_id());
     const kq_row_tile tile = kq_find_row_tile(args, index / args->kv_heads, ROWS);
     const int start = group * KQ_SPAN_GROUP, visible = kq_visible(args, &tile, ROWS) - start;
     if (visible <= 0) return;
@@ -234,8 +240,8 @@ KQ_KERNEL(kq_hopper_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
         const int own = row + 8 * r; /* each lane keeps its own copy of the row's softmax */
         if (own < tile.rows)
             merge_row(args, kq_ends_of(args, kv_head, tile.run.first, tile.first + own),
-                      args->parts + (first_row + own) * 4 + kq_lane_id() % 4, group > 0, visible <= KQ_SPAN_GROUP, softmax[r],
-                      logit_units[r], r ? weighted + 2 : weighted);
+                      args->parts + (first_row + own) * 4 + kq_lane_id() % 4, group > 0, visible <= KQ_SPAN_GROUP,
+                      softmax[r], logit_units[r], r ? weighted + 2 : weighted);
     }
     kq_raise_flag(merged, group + 1);
 }

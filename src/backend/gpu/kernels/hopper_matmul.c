@@ -2,7 +2,8 @@
  *
  * Each block stays on its multiprocessor, and takes patches of 128 rows by n tokens: one warp fetches, and two
  * warpgroups multiply. The last patches are cut along the columns so that all blocks finish together. A cut keeps the
- * order of additions: a block does the head of a patch first and hands over the sums; the next block does its tail last. */
+ * order of additions: a block does the head of a patch first and hands over the sums; the next block does its tail
+ * last. */
 #include "backend/gpu/kernels/hopper_step.h"
 #include "backend/gpu/kernels/jobs.h"
 
@@ -50,7 +51,8 @@ KQ_INLINE bool find_piece(const kq_hopper_args *args, int n, int block, int inde
 KQ_INLINE const kq_hopper_product *product_of(const kq_hopper_args *args, int panel) {
     int index = 0;
     KQ_UNROLL
-    for (int i = 1; i < KQ_GPU_PRODUCTS; i++) index += i < args->product_count && panel >= args->products[i].first_panel;
+    for (int i = 1; i < KQ_GPU_PRODUCTS; i++)
+        index += i < args->product_count && panel >= args->products[i].first_panel;
     return &args->products[index];
 }
 
@@ -62,10 +64,12 @@ KQ_INLINE void produce(const kq_hopper_args *args, int n, int block) {
         const kq_hopper_product *product = product_of(args, work.panel);
         const int first_tile = (work.panel - product->first_panel) * KQ_PANEL_TILES;
         const int tiles = KQ_DIVIDE_UP(product->rows, KQ_TILE_ROWS) - first_tile, part = work.token % KQ_SHEET_ROWS / n;
-        const uint8_t *sheet = args->sheets + (size_t)(work.token / KQ_SHEET_ROWS * args->steps + work.first_step) * KQ_SHEET_BYTES;
+        const uint8_t *sheet =
+            args->sheets + (size_t)(work.token / KQ_SHEET_ROWS * args->steps + work.first_step) * KQ_SHEET_BYTES;
         const uint8_t *weights = product->data + (size_t)(first_tile * args->steps + work.first_step) * step_bytes;
         KQ_NO_UNROLL
-        for (int left = work.end_step - work.first_step; left > 0; left--, sheet += KQ_SHEET_BYTES, weights += step_bytes) {
+        for (int left = work.end_step - work.first_step; left > 0;
+             left--, sheet += KQ_SHEET_BYTES, weights += step_bytes) {
             uint8_t *stage = stage_at(n, index);
             kq_barrier_wait(emptied(index), parity);
             kq_copy_start(filled(index), stage, sheet + (size_t)(part * margin_at(n)), margin_at(n), false);
@@ -74,7 +78,8 @@ KQ_INLINE void produce(const kq_hopper_args *args, int n, int block) {
             KQ_NO_UNROLL
             for (int tile = 0; tile < KQ_PANEL_TILES; tile++)
                 kq_copy_start(filled(index), stage + (weights_at(n) + tile * step_bytes),
-                              weights + (size_t)(tile * args->steps) * step_bytes, tile < tiles ? step_bytes : 0, false);
+                              weights + (size_t)(tile * args->steps) * step_bytes, tile < tiles ? step_bytes : 0,
+                              false);
             if (++index == stage_count(n)) index = 0, parity ^= 1;
         }
     }
@@ -101,7 +106,8 @@ KQ_INLINE void finish(const kq_hopper_args *args, const kq_hopper_product *produ
         KQ_UNROLL
         for (int i = 0; i < AT_ONCE; i++) {
             const int column = (first + i) / 2 * 8 + i % 2;
-            if (first + i < n / 4 && product->ending != KQ_END_STORE && column < tokens) old[i] = output[column * stride];
+            if (first + i < n / 4 && product->ending != KQ_END_STORE && column < tokens)
+                old[i] = output[column * stride];
         }
         KQ_UNROLL
         for (int ending = KQ_END_ADD; ending <= KQ_END_GATE; ending++) {
@@ -151,7 +157,8 @@ KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint3
             const int index = kq_uniform((int)(count % stage_count(n)));
             const uint8_t *bundles = stage_at(n, index);
             const kq_stage stage = {bundles, bundles + margin_at(n),
-                                    bundles + (weights_at(n) + warp * kq_tile_bytes(FORMAT, KQ_STEP)), codebooks, warp / 4};
+                                    bundles + (weights_at(n) + warp * kq_tile_bytes(FORMAT, KQ_STEP)), codebooks,
+                                    warp / 4};
             kq_barrier_wait(filled(index), (int)(count / stage_count(n) & 1));
             if (FORMAT->family == KQ_FAMILY_WIDE) kq_wide_hopper_step(CODEC, n, &stage, sums);
             else kq_narrow_hopper_step(CODEC, n, &stage, sums);
@@ -169,8 +176,8 @@ KQ_INLINE void multiply(const kq_hopper_args *args, int n) {
         kq_copy_barrier_init(filled(kq_thread()), 2 + KQ_PANEL_TILES);
         kq_copy_barrier_init(emptied(kq_thread()), KQ_PANEL_TILES);
     }
-    const uint32_t *codebooks =
-        kq_stage_codebooks(args->codebooks, FORMAT->codebook_first, FORMAT->codebook_entries, kq_shared() + BARRIER_BYTES);
+    const uint32_t *codebooks = kq_stage_codebooks(args->codebooks, FORMAT->codebook_first, FORMAT->codebook_entries,
+                                                   kq_shared() + BARRIER_BYTES);
     kq_begin();
     const int block = kq_take_ticket(args->flags, (int32_t *)emptied(MAX_STAGES));
     const int warp = kq_uniform(kq_warp_id());

@@ -50,7 +50,8 @@ KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage 
     }
     if (kq_takes_turns(format, n)) kq_give_turn(1 - stage->warpgroup);
 
-    /* Decoding the mins again is cheaper than keeping them. At 128 tokens their sums wait for the high plane's registers. */
+    /* Decoding the mins again is cheaper than keeping them. At 128 tokens their sums wait for the high plane's
+     * registers. */
     const bool mins_wait = n == 128 && kq_has_high_plane(format);
     float min_sums[KQ_MAX_SUMS], dots[KQ_MAX_SUMS];
     const kq_factors factors[2] = {kq_wide_factors(codec, stage->weights, lane / 4 * 2),
@@ -83,8 +84,9 @@ KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage 
         if (j >= count) break;
         if (j % 8 == 0) d = ((const kq_float_quad *)stage->margin)[j / 2 + lane % 4];
         const kq_factors own = factors[j / 2 % 2];
-        sums[j] += format->has_min ? kq_wide_term_with_min(own.d, own.dmin, kq_column_value(&d, j), dots[j], min_sums[j])
-                                   : kq_term(own.d, kq_column_value(&d, j), dots[j]);
+        sums[j] += format->has_min
+                       ? kq_wide_term_with_min(own.d, own.dmin, kq_column_value(&d, j), dots[j], min_sums[j])
+                       : kq_term(own.d, kq_column_value(&d, j), dots[j]);
     }
 }
 
@@ -110,11 +112,13 @@ KQ_INLINE void kq_add_narrow_term(const kq_codec *codec, int n, const kq_stage *
     for (int j = 0; j < KQ_MAX_SUMS; j++) {
         if (j >= n / 2) break;
         if (j % 8 == 0) d = ((const kq_float_quad *)scales)[j / 4 * (KQ_BUNDLE_BYTES / 16) + lane % 4];
-        if (j % 8 == 0 && codec->format.has_min) sum = ((const kq_float_quad *)stage->margin)[(j + group) * 4 + lane % 4];
+        if (j % 8 == 0 && codec->format.has_min)
+            sum = ((const kq_float_quad *)stage->margin)[(j + group) * 4 + lane % 4];
         const kq_factors own = factors[j / 2 % 2];
         const float column_d = kq_column_value(&d, j), dot = (float)dots[j];
-        sums[j] += codec->format.has_min ? kq_narrow_term_with_min(own.d, own.dmin, column_d, dot, kq_column_value(&sum, j))
-                                         : kq_term(own.d, column_d, dot);
+        sums[j] += codec->format.has_min
+                       ? kq_narrow_term_with_min(own.d, own.dmin, column_d, dot, kq_column_value(&sum, j))
+                       : kq_term(own.d, column_d, dot);
     }
     kq_pin_floats(sums, n / 2);
 }
@@ -130,7 +134,8 @@ KQ_INLINE void kq_narrow_hopper_step(const kq_codec *codec, int n, const kq_stag
         const int group = term / parts;
         if (term < terms) {
             if (term % (2 * parts) == 0) kq_decode_narrow(codec, stage->weights, kq_lane_id(), group / 2, code);
-            kq_start_narrow_term(&codec->format, n, stage, group % 2 ? code + 4 : code, group, term % parts, dots[term % 2]);
+            kq_start_narrow_term(&codec->format, n, stage, group % 2 ? code + 4 : code, group, term % parts,
+                                 dots[term % 2]);
         }
         if (term == 0) continue;
         kq_wgmma_wait(term < terms);

@@ -37,7 +37,8 @@ KQ_INLINE int kq_input_row(const kq_gpu_routing *routing, kq_gpu_job job, int in
 KQ_INLINE int kq_product_of(const kq_matmul_args *args, int unit) {
     int product = 0;
     KQ_UNROLL
-    for (int i = 1; i < KQ_GPU_PRODUCTS; i++) product += i < args->product_count && unit >= args->products[i].first_unit;
+    for (int i = 1; i < KQ_GPU_PRODUCTS; i++)
+        product += i < args->product_count && unit >= args->products[i].first_unit;
     return product;
 }
 

@@ -12,7 +12,8 @@ KQ_INLINE const uint8_t *record_of(const kq_matmul_args *args, int family, int i
 KQ_INLINE void quantized_step(const kq_codec *codec, const kq_matmul_args *args, const kq_item *item, int index,
                               const uint32_t *codebooks) {
     const uint8_t *record = record_of(args, codec->format.family, index);
-    if (codec->format.family == KQ_FAMILY_WIDE) kq_wide_vector_step(codec, item->staged, codebooks, record, item->terms);
+    if (codec->format.family == KQ_FAMILY_WIDE)
+        kq_wide_vector_step(codec, item->staged, codebooks, record, item->terms);
     else kq_narrow_vector_step(codec, item->staged, item->slabs, record, item->terms);
 }
 
@@ -21,8 +22,8 @@ KQ_INLINE void compute_item(const kq_matmul_args *args, const kq_round *round, c
     int index = item->step;
     if (args->input.rows > 1) index += kq_shuffle_int(round->job.first, item->owner) * args->input.steps;
 #define KQ_FORMAT_CASE(codec) quantized_step(codec, args, item, index, codebooks)
-#define KQ_FLOAT_CASE(element)                                                                                         \
-    kq_float_vector_step(element, kq_shuffle_pointer(round->source, item->index), item->step, item->slabs,             \
+#define KQ_FLOAT_CASE(element)                                                                             \
+    kq_float_vector_step(element, kq_shuffle_pointer(round->source, item->index), item->step, item->slabs, \
                          record_of(args, KQ_FAMILY_FLOAT, index), item->terms)
     KQ_SWITCH_FORMAT(item->matrix->format)
 }
@@ -32,7 +33,8 @@ KQ_INLINE void finish_round(const kq_matmul_args *args, const kq_round *round) {
     const int row = kq_lane_id() % KQ_TILE_ROWS;
     for (int pair = 2 * kq_warp_id(); pair < round->tiles; pair += 2 * kq_warps()) {
         const int wanted = pair + kq_lane_id() / KQ_TILE_ROWS, tile = KQ_MIN(wanted, round->tiles - 1);
-        const int matrix = kq_shuffle_int(round->matrix, tile), first_row = kq_shuffle_int(round->tile, tile) * KQ_TILE_ROWS;
+        const int matrix = kq_shuffle_int(round->matrix, tile),
+                  first_row = kq_shuffle_int(round->tile, tile) * KQ_TILE_ROWS;
         const kq_gpu_job job = kq_job_of_tile(round, tile);
         float *area = kq_terms_at(args, kq_shuffle_int(round->area, tile)) + row;
         const int terms = wanted == tile ? kq_round_terms(args, round, kq_matrix_at(args, matrix)) : 0;

@@ -6,7 +6,8 @@ KQ_KERNEL(kq_measure_reads, kq_measure_args, KQ_MEASURE_THREADS, 4) {
     kq_begin();
     const size_t threads = (size_t)kq_blocks() * kq_threads();
     uint32_t mixed = 0;
-    for (size_t at = (size_t)kq_block() * kq_threads() + kq_thread(); at + 3 * threads < args->count; at += 4 * threads) {
+    for (size_t at = (size_t)kq_block() * kq_threads() + kq_thread(); at + 3 * threads < args->count;
+         at += 4 * threads) {
         kq_quad quads[4];
         KQ_UNROLL
         for (size_t i = 0; i < 4; i++) quads[i] = kq_load_once((const uint8_t *)args->memory + 16 * (at + i * threads));

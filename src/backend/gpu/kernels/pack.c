@@ -102,8 +102,8 @@ KQ_KERNEL(kq_pack, kq_pack_args, KQ_PACK_THREADS, 1) {
     const int steps = KQ_DIVIDE_UP(args->columns, KQ_STEP), tiles = KQ_DIVIDE_UP(args->rows, KQ_TILE_ROWS);
     const int item = kq_block() * kq_warps() + kq_warp_id(), tile = item / steps, matrix = tile / tiles;
     if (matrix >= args->matrices) return;
-    pack_place place = {{NULL, NULL}, args->tiles + (size_t)tile * args->tile_bytes, kq_lane_id(), item % steps,
-                        args->columns};
+    pack_place place = {
+        {NULL, NULL}, args->tiles + (size_t)tile * args->tile_bytes, kq_lane_id(), item % steps, args->columns};
     KQ_UNROLL
     for (int i = 0; i < 2; i++) {
         const int row = tile % tiles * KQ_TILE_ROWS + place.lane / 4 * 2 + i;
@@ -146,9 +146,9 @@ KQ_INLINE four_weights read_four(const kq_codec *codec, const uint8_t *step, con
     KQ_UNROLL
     for (int i = 0; i < 6; i++)
         if (i < format->words)
-            packed.word[i] = *(const uint32_t *)(step + half * kq_wide_aux_at(format) / 2 +
-                                                 kq_plane_offset(4 * (row % 2 * format->words + i), 8 * format->words,
-                                                                 16, lane));
+            packed.word[i] =
+                *(const uint32_t *)(step + half * kq_wide_aux_at(format) / 2 +
+                                    kq_plane_offset(4 * (row % 2 * format->words + i), 8 * format->words, 16, lane));
     uint32_t aux[8] = {0};
     KQ_UNROLL
     for (int part = 0; part < 4; part++) aux[part] = kq_load_aux(format, step, lane, part);
@@ -163,7 +163,8 @@ KQ_INLINE four_weights read_four(const kq_codec *codec, const uint8_t *step, con
 KQ_INLINE void embed_floats(kq_element element, const uint8_t *tile, int row, int column, int columns, float *output) {
     for (int at = column; at < KQ_MIN(column + 4, columns); at++) {
         const int bytes = kq_element_bytes(element), within = at % kq_piece_columns(element) * bytes;
-        const kq_quad piece = {{kq_load_small(tile + kq_piece_at(at / kq_piece_columns(element), row) + within, bytes)}};
+        const kq_quad piece = {
+            {kq_load_small(tile + kq_piece_at(at / kq_piece_columns(element), row) + within, bytes)}};
         output[at] = kq_piece_element(&piece, element, 0);
     }
 }
@@ -184,6 +185,7 @@ KQ_KERNEL(kq_embed, kq_embed_args, KQ_PACK_THREADS, 1) {
     KQ_SWITCH_FORMAT(args->table.format)
     if (args->table.family == KQ_FAMILY_FLOAT) return;
     for (int i = 0; i < 4; i++)
-        output[column + i] = (four.factors.d * (float)four.scale) * (float)((int)(four.codes >> 8 * i & 255) - four.offset) -
-                             four.factors.dmin * (float)four.min;
+        output[column + i] =
+            (four.factors.d * (float)four.scale) * (float)((int)(four.codes >> 8 * i & 255) - four.offset) -
+            four.factors.dmin * (float)four.min;
 }

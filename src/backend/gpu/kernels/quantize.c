@@ -34,9 +34,8 @@ KQ_KERNEL(kq_quantize, kq_quantize_args, KQ_QUANTIZE_THREADS, 1) {
             sort_rows(&args->routing, args->routing.experts < KQ_SHARED_COUNTERS ? scratch : args->routing.counters);
         return;
     }
-    const kq_activation_forms forms = {{args->records[0], args->records[1], args->records[2]},
-                                       {args->sheets[0], args->sheets[1], NULL},
-                                       true};
+    const kq_activation_forms forms = {
+        {args->records[0], args->records[1], args->records[2]}, {args->sheets[0], args->sheets[1], NULL}, true};
     const int first = (kq_block() - 1) * args->block_rows;
     kq_quantize_rows(&args->input, first, KQ_MIN(args->block_rows, args->input.rows - first), &forms, (float *)scratch,
                      norm);

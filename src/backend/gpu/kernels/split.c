@@ -12,12 +12,14 @@ KQ_INLINE void compute_item(const kq_matmul_args *args, const kq_round *round, c
     work.slabs = item->slabs;
     work.terms = (kq_float_quad *)item->terms;
 #define KQ_FORMAT_CASE(codec) kq_quantized_batch_step(codec, item->staged, codebooks, args, &work, true)
-#define KQ_FLOAT_CASE(element) kq_float_batch_step(element, kq_shuffle_pointer(round->source, item->index), args, &work, true)
+#define KQ_FLOAT_CASE(element) \
+    kq_float_batch_step(element, kq_shuffle_pointer(round->source, item->index), args, &work, true)
     KQ_SWITCH_FORMAT(item->matrix->format)
 }
 
 KQ_INLINE kq_float_quad add_terms(const kq_matmul_args *args, const kq_round *round, int tile, int group) {
-    kq_float_quad *area = (kq_float_quad *)kq_terms_at(args, kq_shuffle_int(round->area, tile)) + (group * KQ_WARP + kq_lane_id());
+    kq_float_quad *area =
+        (kq_float_quad *)kq_terms_at(args, kq_shuffle_int(round->area, tile)) + (group * KQ_WARP + kq_lane_id());
     const int terms = kq_round_terms(args, round, kq_matrix_at(args, kq_shuffle_int(round->matrix, tile)));
     kq_float_quad sums = {{0, 0, 0, 0}};
     if (round->first_step) sums = *area;

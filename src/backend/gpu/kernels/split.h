@@ -93,7 +93,8 @@ KQ_INLINE void kq_plan_items(const kq_matmul_args *args, kq_round *round) {
 
     const kq_gpu_matrix *matrix = kq_matrix_at(args, kq_shuffle_int(round->matrix, round->owner));
     const kq_gpu_job job = {kq_shuffle_int(round->job.expert, round->owner), 0, 0};
-    round->source = kq_tile_of(matrix, job, kq_shuffle_int(round->tile, round->owner)) + (size_t)round->step * matrix->step_bytes;
+    round->source =
+        kq_tile_of(matrix, job, kq_shuffle_int(round->tile, round->owner)) + (size_t)round->step * matrix->step_bytes;
     round->bytes = kq_staged_bytes(matrix, round->step);
     round->terms = kq_shuffle_int(round->area, round->owner) + 1 + step * matrix->step_terms;
 }
@@ -115,7 +116,8 @@ KQ_INLINE void kq_prefetch_upcoming(const kq_matmul_args *args) {
     KQ_UNROLL
     for (int i = 0; i < 2; i++) {
         const kq_gpu_prefetch *range = &args->upcoming[i];
-        if (range->warp_bytes && kq_lane_id() == 0) kq_prefetch(range->data + warp * range->warp_bytes, range->warp_bytes);
+        if (range->warp_bytes && kq_lane_id() == 0)
+            kq_prefetch(range->data + warp * range->warp_bytes, range->warp_bytes);
     }
 }
 

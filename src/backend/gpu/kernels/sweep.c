@@ -24,7 +24,8 @@ KQ_INLINE void enter_tile(const kq_matmul_args *args, kq_gpu_job job, cursor *at
 }
 
 KQ_INLINE void advance(const kq_matmul_args *args, kq_gpu_job job, cursor *at) {
-    if (++at->step == args->input.steps) enter_tile(args, job, at, at->side ? at->unit : at->unit + kq_warps(), at->side);
+    if (++at->step == args->input.steps)
+        enter_tile(args, job, at, at->side ? at->unit : at->unit + kq_warps(), at->side);
 }
 
 KQ_INLINE void fetch(const kq_matmul_args *args, kq_gpu_job job, int end, cursor *at, kq_ring *ring) {

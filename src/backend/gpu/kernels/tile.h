@@ -6,15 +6,15 @@
 #include "format/codes.h"
 
 /* Runs KQ_FORMAT_CASE(codec) or KQ_FLOAT_CASE(element), which the user defines, for a format's id. */
-#define KQ_SWITCH_FORMAT(id)                                                                                           \
-    switch (id) {                                                                                                      \
-        KQ_FORMATS(KQ_QUANTIZED_CASE)                                                                                  \
-    case KQ_GPU_FLOAT_FORMATS + KQ_F32: KQ_FLOAT_CASE(KQ_F32); break;                                                  \
-    case KQ_GPU_FLOAT_FORMATS + KQ_F16: KQ_FLOAT_CASE(KQ_F16); break;                                                  \
-    case KQ_GPU_FLOAT_FORMATS + KQ_BF16: KQ_FLOAT_CASE(KQ_BF16); break;                                                \
-    default: break;                                                                                                    \
+#define KQ_SWITCH_FORMAT(id)                                            \
+    switch (id) {                                                       \
+        KQ_FORMATS(KQ_QUANTIZED_CASE)                                   \
+    case KQ_GPU_FLOAT_FORMATS + KQ_F32: KQ_FLOAT_CASE(KQ_F32); break;   \
+    case KQ_GPU_FLOAT_FORMATS + KQ_F16: KQ_FLOAT_CASE(KQ_F16); break;   \
+    case KQ_GPU_FLOAT_FORMATS + KQ_BF16: KQ_FLOAT_CASE(KQ_BF16); break; \
+    default: break;                                                     \
     }
-#define KQ_QUANTIZED_CASE(name)                                                                                        \
+#define KQ_QUANTIZED_CASE(name) \
     case KQ_GPU_FORMAT_##name: KQ_FORMAT_CASE(&kq_##name); break;
 
 KQ_INLINE uint32_t kq_load_small(const uint8_t *address, int bytes) {

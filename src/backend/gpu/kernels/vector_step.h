@@ -73,12 +73,14 @@ KQ_INLINE void kq_narrow_vector_step(const kq_codec *codec, const uint8_t *step,
             for (int i = 0; i < 8; i++)
                 if (parts == 1 || i / 2 % 2 == part)
                     dots[i / 4 * 2 + i % 2] = kq_dot(code[i], true, codes.word[i / 2], dots[i / 4 * 2 + i % 2]);
-            const float dot = (float)kq_fold_pair(kq_fold_pair(dots[0], dots[1], 1), kq_fold_pair(dots[2], dots[3], 1), 2);
+            const float dot =
+                (float)kq_fold_pair(kq_fold_pair(dots[0], dots[1], 1), kq_fold_pair(dots[2], dots[3], 1), 2);
             const kq_factors factors = kq_narrow_factors(codec, step, group, part, row);
             const float d = ((const float *)(record + KQ_RECORD_NARROW_D))[group];
             const float sum = format->has_min ? ((const float *)(record + KQ_RECORD_NARROW_SUM))[group] : 0;
             terms[(group * parts + part) * KQ_TILE_ROWS + row] =
-                format->has_min ? kq_narrow_term_with_min(factors.d, factors.dmin, d, dot, sum) : kq_term(factors.d, d, dot);
+                format->has_min ? kq_narrow_term_with_min(factors.d, factors.dmin, d, dot, sum)
+                                : kq_term(factors.d, d, dot);
         }
     }
 }
@@ -96,7 +98,8 @@ KQ_INLINE void kq_float_vector_step(kq_element element, const uint8_t *tile, int
     for (int first = 0; first < KQ_SLAB / columns; first += AT_ONCE) {
         kq_quad pieces[AT_ONCE][2];
         KQ_UNROLL
-        for (int i = 0; i < 2 * AT_ONCE; i++) pieces[i / 2][i % 2] = kq_load_once(tile + kq_piece_at(first + i / 2, i % 2));
+        for (int i = 0; i < 2 * AT_ONCE; i++)
+            pieces[i / 2][i % 2] = kq_load_once(tile + kq_piece_at(first + i / 2, i % 2));
         KQ_UNROLL
         for (int quad = 0; quad < 2 * AT_ONCE; quad++) {
             if (4 * quad >= AT_ONCE * columns) break;
