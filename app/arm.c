@@ -10,10 +10,9 @@ arm arm_open(const options *flags) {
     arm opened = {*flags};
     if (flags->hub_spec) {
         arm_open_device(&opened); /* so that a wrong device costs no download */
-        if (!hub_resolve(flags->hub_spec, &opened.path)) exit(EXIT_FAILURE);
-    } else if (!(opened.path = strdup(flags->model_path))) {
-        fail("out of host memory");
+        if (!hub_resolve(flags->hub_spec, &opened.fetched_path)) exit(EXIT_FAILURE);
     }
+    opened.path = flags->hub_spec ? opened.fetched_path : flags->model_path;
     check(kq_file_open(opened.path, &opened.file));
     return opened;
 }
@@ -55,7 +54,7 @@ void arm_close(arm *opened) {
     kq_device_close(opened->device);
     kq_tokenizer_free(opened->tokenizer);
     kq_file_close(opened->file);
-    free(opened->path);
+    free(opened->fetched_path);
 }
 
 void arm_open_device(arm *opened) {

@@ -5,7 +5,8 @@
 
 typedef struct {
     options flags;
-    char *path;
+    const char *path;
+    char *fetched_path; /* the same, if it came from -hf */
     kq_file *file;
     kq_tokenizer *tokenizer; /* from the first arm_tokenize on */
     kq_device *device;       /* from arm_open_device on */

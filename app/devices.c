@@ -60,6 +60,7 @@ int devices_command(const options *flags) {
         listed->info = infos[i];
         if (listed->info.available && kq_device_open(listed->info.name, 0, &listed->device))
             snprintf(listed->info.description, sizeof listed->info.description, "%s", kq_last_error());
+        if (listed->device) listed->info = kq_device_describe(listed->device);
         if (!flags->markdown) print_device(listed);
     }
     if (flags->markdown) print_table(devices, count);

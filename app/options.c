@@ -9,7 +9,7 @@
 typedef enum { SWITCH, TEXT, INTEGER, REAL, LIST, SIZE, SEED } value_kind;
 
 typedef struct {
-    unsigned commands;
+    uint64_t commands;
     const char *flag, *alias, *value_name;
     value_kind kind;
     size_t offset, size;

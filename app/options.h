@@ -22,7 +22,7 @@ typedef struct {
 } integer_list;
 
 /* Zero or NULL stands for a flag that was not given, unless options_parse sets a default. */
-typedef struct {
+typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): there is one, grouped by command */
     const char *model_path, *hub_spec, *device;
     int threads;
     kq_model_options load;

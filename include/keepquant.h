@@ -56,8 +56,8 @@ typedef struct {
     char name[32];         /* as kq_device_open takes it: "cpu:avx2", "cuda:0" */
     char description[256]; /* the hardware, or why it is not available */
     bool available;
-    uint64_t total_bytes, free_bytes;
-    int threads; /* 0 for an accelerator */
+    uint64_t total_bytes, free_bytes; /* only kq_device_describe knows what an accelerator has free */
+    int threads;                      /* 0 for an accelerator */
 } kq_device_info;
 
 /* Lists this build's devices, absent ones too, the best first. Returns how many there are, and fills up to `room`. */

@@ -12,6 +12,7 @@ static const kq_backend *const backends[] = {
 #endif
     &kq_cpu_backend,
     &kq_ref_backend,
+    NULL,
 };
 
 enum { MAX_THREADS = 1024 };
@@ -23,13 +24,13 @@ const kq_type *kq_type_at(size_t index) {
 
 size_t kq_device_list(kq_device_info *devices, size_t room) {
     size_t count = 0;
-    for (size_t i = 0; i < KQ_COUNT(backends); i++)
+    for (size_t i = 0; backends[i]; i++)
         count += count < room ? backends[i]->list(devices + count, room - count) : backends[i]->list(NULL, 0);
     return count;
 }
 
 static kq_status open_best(int threads, kq_device **device) {
-    for (size_t i = 0; backends[i] != &kq_ref_backend; i++) {
+    for (size_t i = 0; backends[i] && backends[i] != &kq_ref_backend; i++) {
         kq_device_info best;
         if (backends[i]->list(&best, 1) && best.available) return backends[i]->open(NULL, threads, device);
     }
@@ -43,7 +44,7 @@ kq_status kq_device_open(const char *name, int threads, kq_device **device) {
     if (!name || !strcmp(name, "auto")) return open_best(threads, device);
 
     const size_t length = strcspn(name, ":");
-    for (size_t i = 0; i < KQ_COUNT(backends); i++)
+    for (size_t i = 0; backends[i]; i++)
         if (strlen(backends[i]->name) == length && !strncmp(backends[i]->name, name, length))
             return backends[i]->open(name[length] ? name + length + 1 : NULL, threads, device);
     return kq_fail(KQ_ERROR_DEVICE, "this build has no device '%s'; `keepquant devices` lists those it has", name);
