@@ -179,6 +179,57 @@ KQ_API const char *kq_text_stream_push(kq_text_stream *stream, kq_token token, s
 KQ_API const char *kq_text_stream_finish(kq_text_stream *stream, size_t *size);
 KQ_API void kq_text_stream_free(kq_text_stream *stream);
 
+/* ---- Chat ---- */
+
+/* A parsed chat template. Threads may share it. The tokenizer must outlive it. */
+typedef struct kq_chat kq_chat;
+
+/* `source` is a Jinja template, or NULL for the file's own. */
+KQ_API kq_status kq_chat_create(const kq_file *file, const kq_tokenizer *tokenizer, const char *source, kq_chat **chat);
+KQ_API void kq_chat_free(kq_chat *chat);
+
+typedef struct {
+    const char *text; /* NUL-terminated */
+    size_t size;
+    const kq_token *tokens;
+    int count;
+    const int *boundaries; /* the position after each token that ends a message, ascending */
+    int boundary_count;
+} kq_prompt;
+
+/* `json` is an object of the template's variables: "messages" and "tools" as in OpenAI's API, and any others, such as
+ * "enable_thinking". No text of it becomes a control token. A conversation that the template refuses is
+ * KQ_ERROR_ARGUMENT. */
+KQ_API kq_status kq_chat_render(const kq_chat *chat, const char *json, size_t size, kq_prompt **prompt);
+KQ_API void kq_prompt_free(kq_prompt *prompt);
+
+/* Sorts a model's tokens, as they come, into reasoning, content and tool calls, and ends them at a stop string. */
+typedef struct kq_reply kq_reply;
+
+typedef struct {
+    enum { KQ_REPLY_CONTENT, KQ_REPLY_REASONING, KQ_REPLY_TOOL_CALL } kind;
+    const char *text; /* the next whole characters, or all of a call's arguments as a JSON object */
+    size_t size;
+    const char *name; /* of the tool */
+} kq_reply_part;
+
+typedef struct {
+    const kq_prompt *prompt; /* what is being answered; with NULL, all is content */
+    const char *const *stops;
+    int stop_count;
+    void (*receive)(void *user, const kq_reply_part *part);
+    void *user;
+} kq_reply_options;
+
+/* The tokenizer and the prompt must outlive the reply. */
+KQ_API kq_status kq_reply_create(const kq_tokenizer *tokenizer, const kq_reply_options *options, kq_reply **reply);
+KQ_API kq_status kq_reply_push(kq_reply *reply, kq_token token);
+/* Hands over what was held back. A tool call that is unfinished or malformed comes as content. */
+KQ_API kq_status kq_reply_finish(kq_reply *reply);
+/* Whether a stop string came. Later tokens are ignored. */
+KQ_API bool kq_reply_stopped(const kq_reply *reply);
+KQ_API void kq_reply_free(kq_reply *reply);
+
 /* ---- Sampling ---- */
 
 typedef struct {
