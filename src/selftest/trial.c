@@ -197,10 +197,11 @@ static kq_status run_batch(kq_trial *trial, int tokens, const int *sources) {
         KQ_TRY(solve(trial));
         KQ_TRY(kq_rig_mount(rig, trial->suite->device, (kq_limits){most, most, most, 1}));
     }
-    /* A pick takes every row. A matmul over outputs takes the last token and two in three of the others. */
+    /* The last token is an output, as in a model. A pick takes all the others too, and a matmul over outputs most. */
     int32_t output_tokens[KQ_TRIAL_TOKENS], outputs = 0;
-    for (int i = 0; kq_rig_over_outputs(rig) && i < tokens; i++)
-        if (rig->op.kind == KQ_OP_PICK || i % 3 || i == tokens - 1) output_tokens[outputs++] = i;
+    for (int i = 0; i < tokens; i++)
+        if (i == tokens - 1 || rig->op.kind == KQ_OP_PICK || (kq_rig_over_outputs(rig) && i % 3))
+            output_tokens[outputs++] = i;
     return step(trial, (kq_batch){tokens, 1, outputs, NULL, &(kq_run){.count = tokens}, output_tokens}, sources);
 }
 
@@ -226,7 +227,7 @@ typedef struct {
 
 static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks) {
     KQ_TRY(solve(trial));
-    const kq_limits limits = {trial->max_tokens, 1, kq_list_max(trial->lengths), slots};
+    const kq_limits limits = {trial->max_tokens, slots, kq_list_max(trial->lengths), slots};
     KQ_TRY(kq_rig_mount(&trial->rig, trial->suite->device, limits));
 
     cursor cursors[KQ_TRIAL_SLOTS] = {0};
@@ -234,7 +235,8 @@ static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks) {
     for (int turn = 1, started_tokens = 0;; turn++) {
         int sources[KQ_TRIAL_TOKENS];
         kq_run runs[KQ_TRIAL_SLOTS];
-        kq_batch batch = {.runs = runs};
+        int32_t last_tokens[KQ_TRIAL_SLOTS]; /* with these as outputs, single tokens take a GPU's captured path */
+        kq_batch batch = {.runs = runs, .output_tokens = last_tokens};
         for (int i = 0; i < slots && batch.tokens < limits.tokens; i++) {
             const int slot = (turn + i) % slots; /* so that a run's index is not its slot */
             cursor *at = &cursors[slot];
@@ -247,6 +249,7 @@ static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks) {
             chunk = chunk[1] ? chunk + 1 : chunks;
             runs[batch.run_count++] = (kq_run){slot, at->position, batch.tokens, count};
             for (int t = 0; t < count; t++) sources[batch.tokens++] = at->first_token + at->position++;
+            last_tokens[batch.outputs++] = batch.tokens - 1;
         }
         if (!batch.tokens) return KQ_OK;
         KQ_TRY(step(trial, batch, sources));
