@@ -108,7 +108,7 @@ static void activation_sums_and_scales_may_pass_f16(void **state) {
 static void attention_sums_may_pass_f16(void **state) {
     (void)state;
     for (kq_device *const *device = test_devices(); *device; device++) {
-        const int depth = device_is_emulated(*device) ? 2560 : 4096;
+        const int depth = device_is_emulated(*device) ? 2048 : 4096; /* 2,048 times 32 is already past f16 */
         int size = 8;
         while (!kq_find_kernel(*device, KQ_OP_ATTENTION, NULL, size)) size *= 2;
         kq_rig rig = {.pool_tokens = 1, .op.kind = KQ_OP_ATTENTION};

@@ -1,5 +1,5 @@
-/* Weights and activations that lie more than 4 GiB from their start, on every device. The large buffers are mapped but
- * hardly touched, except by the one test that needs KEEPQUANT_TEST_LARGE=1 or an accelerator. */
+/* Weights and activations that lie more than 4 GiB from their start, on every device with room. The large buffers are
+ * mapped but hardly touched, except by the one test that needs KEEPQUANT_TEST_LARGE=1 or an accelerator. */
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -20,10 +20,7 @@ static void *map_zeros(size_t size) {
     return data;
 }
 
-static void need_room(void) {
-    for (kq_device *const *device = test_devices(); *device; device++)
-        if (kq_device_describe(*device).free_bytes < four_gib + four_gib / 4) skip();
-}
+static bool has_room(const kq_device *device) { return kq_device_describe(device).free_bytes > four_gib + four_gib / 4; }
 
 static const kq_backend *real_backend;
 
@@ -46,7 +43,7 @@ static kq_matrix *make_sparse_stack(kq_device *device, kq_matrix_shape shape, co
 
 static void an_expert_past_4_gib(void **state) {
     (void)state;
-    need_room();
+    if (!has_room(reference_device())) skip();
     static float input[MANY_TOKENS][COLUMNS], got[MANY_TOKENS][EXPERT_ROWS];
     for (int i = 0; i < MANY_TOKENS * COLUMNS; i++) input[i / COLUMNS][i % COLUMNS] = (float)(i % COLUMNS % 7) - 2.5f;
     for (size_t n = 0; n < KQ_COUNT(names); n++) {
@@ -60,6 +57,7 @@ static void an_expert_past_4_gib(void **state) {
 
         const kq_matrix_shape shape = {format->type.id, COLUMNS, EXPERT_ROWS, (int)last + 1, MANY_TOKENS, 1};
         for (kq_device *const *device = test_devices(); *device; device++) {
+            if (!has_room(*device)) continue;
             kq_matrix *matrix = make_sparse_stack(*device, shape, blocks);
             for (int tokens = 1; tokens <= MANY_TOKENS; tokens += MANY_TOKENS - 1) {
                 memset(got, 0xff, sizeof got);
@@ -98,7 +96,7 @@ static void embed_last_row(kq_device *device, kq_weight table, const void *block
 
 static void an_embedding_row_past_4_gib(void **state) {
     (void)state;
-    need_room();
+    if (!has_room(reference_device())) skip();
     for (size_t n = 0; n < KQ_COUNT(names); n++) {
         const kq_format *format = kq_format_named(names[n]);
         const int rows = (int)KQ_ROUND_UP(four_gib / kq_row_bytes(format, COLUMNS) + 1, KQ_UPLOAD_ROWS) + 1;
@@ -106,6 +104,7 @@ static void an_embedding_row_past_4_gib(void **state) {
         float expected[COLUMNS], got[COLUMNS];
         kq_decode_row(format, blocks, COLUMNS, expected);
         for (kq_device *const *device = test_devices(); *device; device++) {
+            if (!has_room(*device)) continue;
             embed_last_row(*device, (kq_weight){"table", format, COLUMNS, rows, 1}, blocks, got);
             check_same_bits(got, expected, COLUMNS, names[n], (*device)->info.name);
         }
@@ -141,7 +140,7 @@ static void activation_rows_past_4_gib(void **state) {
 static void a_matrix_row_past_4_gib(void **state) {
     (void)state;
     enum { ROWS = 1048577 };
-    need_room();
+    if (!has_room(reference_device())) skip();
     const kq_format *format = kq_format_named("Q8_0");
     const size_t row_bytes = kq_row_bytes(format, COLUMNS);
     char *blocks = map_zeros(ROWS * row_bytes), *last = memset(blocks + (ROWS - 1) * row_bytes, 1, row_bytes);
@@ -152,7 +151,7 @@ static void a_matrix_row_past_4_gib(void **state) {
 
     bool ran = false;
     for (kq_device *const *device = test_devices(); *device != reference_device(); device++) {
-        if (device_is_emulated(*device) || ((*device)->host_memory && !getenv("KEEPQUANT_TEST_LARGE"))) continue;
+        if (!has_room(*device) || device_is_emulated(*device) || ((*device)->host_memory && !getenv("KEEPQUANT_TEST_LARGE"))) continue;
         for (int tokens = 1; tokens <= MANY_TOKENS; tokens += MANY_TOKENS - 1) {
             float *got = multiply(*device, format, COLUMNS, ROWS, blocks, tokens, input);
             check_same_bits(got + (size_t)(tokens - 1) * ROWS, expected, ROWS, "Q8_0", (*device)->info.name);

@@ -1,4 +1,5 @@
-/* Products inside another engine: on its own CUDA memory and stream, captured in its own graph. */
+/* Products inside another engine: on its own CUDA memory and stream, captured in its own graph. The GPU
+ * emulator has the same interface, so it stands in for the driver in a second run. */
 #include <dlfcn.h>
 #include <stdlib.h>
 
@@ -19,17 +20,18 @@ static void *driver_function(const char *name) {
 }
 
 /* Every argument of the calls used here is a pointer or an integer. */
-typedef int driver_call(uintptr_t, uintptr_t, uintptr_t);
+typedef int driver_call(uintptr_t, uintptr_t, uintptr_t, void *last);
+/* Calls that take a stream as their fourth argument get ours. */
 #define CUDA(name, a, b, c) \
-    assert_int_equal(((driver_call *)driver_function(name))((uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c)), 0)
+    assert_int_equal(((driver_call *)driver_function(name))((uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), stream), 0)
 
 /* In the primary context, as the CUDA runtime would be. */
-static void start_engine(void) {
-    driver = dlopen("libcuda.so.1", RTLD_NOW);
-    if (!driver || kq_device_open("cuda:0", 0, &device) != KQ_OK) skip();
+static void start_engine(const char *library, const char *name) {
+    driver = dlopen(library, RTLD_NOW);
+    if (!driver || kq_device_open(name, 0, &device) != KQ_OK) skip();
     void *context = NULL;
     CUDA("cuDevicePrimaryCtxRetain", &context, 0, 0);
-    CUDA("cuCtxSetCurrent", context, 0, 0);
+    CUDA("cuCtxPushCurrent_v2", context, 0, 0);
     CUDA("cuStreamCreate", &stream, NON_BLOCKING, 0);
 }
 
@@ -37,11 +39,6 @@ static void *device_buffer(size_t size) {
     void *data = NULL;
     CUDA("cuMemAlloc_v2", &data, size, 0);
     return data;
-}
-
-static void send(void *to, const void *host, size_t size) {
-    CUDA("cuMemcpyHtoD_v2", to, host, size);
-    CUDA("cuCtxSynchronize", 0, 0, 0);
 }
 
 /* The second product reads the first one's output. */
@@ -76,12 +73,13 @@ static void check_graph(kq_matrix *const matrices[2], int tokens) {
         if (bad) ids[0] = EXPERTS;
         for (int i = 0; bad && i < ROWS; i++) expected[i] = kq_float_of(KQ_NAN_BITS);
 
-        send(on_device[0], input, input_bytes);
-        send(on_device[2], ids, sizeof ids);
+        CUDA("cuMemcpyHtoDAsync_v2", on_device[0], input, input_bytes);
+        CUDA("cuMemcpyHtoDAsync_v2", on_device[2], ids, sizeof ids);
         CUDA("cuGraphLaunch", executable, stream, 0);
         assert_int_equal(kq_matrix_check(matrices[1], stream), bad ? KQ_ERROR_ARGUMENT : KQ_OK);
-        CUDA("cuMemcpyDtoH_v2", got, on_device[3], outputs * sizeof *got);
-        check_same_bits(got, expected, outputs, "a replayed graph", "cuda:0");
+        CUDA("cuMemcpyDtoHAsync_v2", got, on_device[3], outputs * sizeof *got);
+        CUDA("cuStreamSynchronize", stream, 0, 0);
+        check_same_bits(got, expected, outputs, "a replayed graph", kq_device_describe(device).name);
         free(input);
     }
     CUDA("cuGraphExecDestroy", executable, 0, 0);
@@ -89,9 +87,8 @@ static void check_graph(kq_matrix *const matrices[2], int tokens) {
     for (size_t i = 0; i < KQ_COUNT(on_device); i++) CUDA("cuMemFree_v2", on_device[i], 0, 0);
 }
 
-static void a_captured_graph_gives_the_host_paths_bits(void **state) {
-    (void)state;
-    start_engine();
+static void check_engine(const char *library, const char *name) {
+    start_engine(library, name);
     const char *const names[] = {"Q4_K", "IQ2_XS", "Q8_0", "BF16"};
     for (size_t n = 0; n < KQ_COUNT(names); n++) {
         const kq_format *format = kq_format_named(names[n]);
@@ -106,10 +103,24 @@ static void a_captured_graph_gives_the_host_paths_bits(void **state) {
         free(blocks);
     }
     CUDA("cuStreamDestroy_v2", stream, 0, 0);
+    CUDA("cuCtxPopCurrent_v2", &(void *){NULL}, 0, 0);
     kq_device_close(device);
 }
 
+static void a_captured_graph_gives_the_host_paths_bits(void **state) {
+    (void)state;
+    check_engine("libcuda.so.1", "cuda:0");
+}
+
+static void so_does_the_emulators(void **state) {
+    (void)state;
+    check_engine("libkeepquant_fibers.so", "cuda:fibers0");
+}
+
 int main(void) {
-    const struct CMUnitTest tests[] = {cmocka_unit_test(a_captured_graph_gives_the_host_paths_bits)};
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(a_captured_graph_gives_the_host_paths_bits),
+        cmocka_unit_test(so_does_the_emulators),
+    };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

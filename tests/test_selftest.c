@@ -1,8 +1,11 @@
 /* Runs the selftest on every device, and shows on a faulty device that it notices.
  *
  *     test_selftest [DEVICE [FILTER]]     one device, printing each check as it ends */
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include "backend/backend.h"
 #include "base/half.h"
@@ -12,30 +15,44 @@
 typedef struct {
     bool print_passes, print_failures;
     int checks, failures;
-    char last_check[256], first_failure[512];
+    char first_failure[512];
 } tally;
 
 static void count(void *user, const char *check, const char *failure) {
     tally *seen = user;
     seen->checks++;
-    snprintf(seen->last_check, sizeof seen->last_check, "%s", check);
     if (failure && !seen->failures++) snprintf(seen->first_failure, sizeof seen->first_failure, "%s", failure);
     if (failure && seen->print_failures) printf("FAIL %s: %s\n", check, failure);
     if (!failure && seen->print_passes) printf("ok   %s\n", check);
 }
 
+static bool passes(kq_device *device) {
+    tally seen = {.print_failures = true};
+    const kq_status status = kq_selftest(device, NULL, count, &seen);
+    printf("%s: %d checks. %s\n", device->info.name, seen.checks, status == KQ_OK ? "" : kq_last_error());
+    fflush(stdout);
+    return status == KQ_OK && seen.checks > (int)device->kernel_count && !device->step_transfers;
+}
+
 static void every_kernel_gives_the_references_bits(void **state) {
     (void)state;
-    kq_device *const *device = test_devices();
-    if (*device == reference_device()) skip();
-    for (; *device != reference_device(); device++) {
-        tally seen = {.print_failures = true};
-        const kq_status status = kq_selftest(*device, NULL, count, &seen);
-        print_message("%s: %d checks\n", (*device)->info.name, seen.checks);
-        assert_ok(status);
-        assert_true(seen.checks > (int)(*device)->kernel_count);
-        assert_int_equal((*device)->step_transfers, 0);
+    if (*test_devices() == reference_device()) skip();
+    int failed = 0;
+    for (kq_device *const *device = test_devices(); *device != reference_device(); device++)
+        if (!device_is_emulated(*device)) failed += !passes(*device);
+
+    /* An emulator is slow and has one thread, so each gets a process. */
+    for (kq_device *const *device = test_devices(); *device; device++) {
+        if (!device_is_emulated(*device)) continue;
+        const pid_t child = fork();
+        assert_true(child >= 0);
+        if (child) continue;
+        signal(SIGSEGV, SIG_DFL);
+        _exit(!passes(*device));
     }
+    for (int status; wait(&status) > 0; failed += status != 0)
+        if (WIFSIGNALED(status)) printf("an emulator ended with signal %d\n", WTERMSIG(status));
+    assert_int_equal(failed, 0);
 }
 
 /* ---- The reference, with one fault ---- */

@@ -44,7 +44,8 @@ static const int some_counts[] = {1, 3, 8, 17, 65, 0};
 #define LARGE_SAMPLED LARGE, .needs_all = KQ_NO_DEVICE
 
 static const matmul_case cases[] = {
-    {"", 37, 512, all_counts},
+    {"", 37, 512, all_counts, SAMPLED},
+    {"", 29, 512, KQ_LIST(1, 2, 8, 16, 32, 65)},
     {"", 1, 256, KQ_LIST(1, 9, 65), SAMPLED},
     {"", 256, 1024, KQ_LIST(1, 4, 64), .pool = 5, SAMPLED},
     {"", 19, 17408, KQ_LIST(1, 3, 9, 33), .pool = 5, SAMPLED},
@@ -52,7 +53,8 @@ static const matmul_case cases[] = {
     {"", 133, 17408, KQ_LIST(1, 2, 8, 16, 32, 65, 300), .pool = 3, LARGE},
     {"", 17003, 256, KQ_LIST(1, 8, 32, 130), .pool = 3, LARGE},
     {", gate, norm", 4501, 1280, KQ_LIST(1, 8, 32, 512), GATE | NORM, .pool = 3, LARGE_SAMPLED},
-    {", extreme", 75, 512, some_counts, EXTREME, .pool = KQ_EXTREME_ROWS},
+    {", extreme", 75, 512, some_counts, EXTREME, .pool = KQ_EXTREME_ROWS, SAMPLED},
+    {", extreme", 64, 256, KQ_LIST(8, 33), EXTREME, .pool = KQ_EXTREME_ROWS},
     {", extreme, norm, gate", 21, 256, some_counts, EXTREME | NORM | GATE, .pool = KQ_EXTREME_ROWS, SAMPLED},
     {", norm", 37, 1280, some_counts, NORM, SAMPLED},
     {", norm", 5, 17408, KQ_LIST(1, 8, 33), NORM, .pool = 3, .needs_all = KQ_ACCELERATOR},
@@ -66,7 +68,8 @@ static const matmul_case cases[] = {
     {", f16 input, strides", 19, 512, KQ_LIST(1, 8, 65), STRIDES, .element = KQ_F16, SAMPLED},
     {", bf16 input", 19, 512, KQ_LIST(1, 8, 65), .element = KQ_BF16, SAMPLED},
 
-    {", 3 of 7 experts", 37, 256, KQ_LIST(1, 2, 3, 9, 65, 130), .experts = 7, .slots = 3},
+    {", 3 of 7 experts", 37, 256, KQ_LIST(1, 2, 3, 9, 65, 130), .experts = 7, .slots = 3, SAMPLED},
+    {", 2 of 3 experts", 13, 256, KQ_LIST(1, 40), .experts = 3, .slots = 2, .pool = 5},
     {", 3 of 7 experts, gate, norm", 37, 256, some_counts, GATE | NORM, .experts = 7, .slots = 3, SAMPLED},
     {", 2 of 3 experts, mixed gate", 70, 256, some_counts, GATE | MIXED, .experts = 3, .slots = 2, SAMPLED},
     {", 2 of 5 experts, per slot, strides", 37, 512, some_counts, PER_SLOT | STRIDES, .experts = 5, .slots = 2,

@@ -31,7 +31,7 @@ static void extreme_heads(kq_rig *rig, const kq_port *port, int head_size, int k
 }
 
 static void check_batchings(kq_trial *trial) {
-    kq_check_sequences(trial, "whole runs", 1, KQ_LIST(KQ_TRIAL_TOKENS));
+    if (trial->suite->device_class > KQ_EMULATOR) kq_check_sequences(trial, "whole runs", 1, KQ_LIST(KQ_TRIAL_TOKENS));
     /* These add up to a span, so single tokens fall on both sides of every boundary. */
     kq_check_sequences(trial, "single tokens at the spans' ends", 1, KQ_LIST(1, 1, 123, 1, 1, 1));
     kq_check_sequences(trial, "uneven runs in 3 slots", 3, KQ_LIST(2, 29, 1, 77, 3, 10, 8, 17, 1, 65));

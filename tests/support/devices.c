@@ -6,7 +6,7 @@
 #include "backend/backend.h"
 #include "support/test.h"
 
-static const char fibers[] = "cuda:fibers0";
+static const char *const emulators[] = {"cuda:fibers0", "cuda:fibers1"};
 
 kq_device *reference_device(void) {
     static kq_device *reference;
@@ -14,10 +14,10 @@ kq_device *reference_device(void) {
     return reference;
 }
 
-bool device_is_emulated(const kq_device *device) { return !strcmp(device->info.name, fibers); }
+bool device_is_emulated(const kq_device *device) { return strstr(device->info.name, ":fibers"); }
 
 kq_device *const *test_devices(void) {
-    static kq_device *devices[MAX_TEST_DEVICES + 3];
+    static kq_device *devices[MAX_TEST_DEVICES + KQ_COUNT(emulators) + 2];
     if (*devices) return devices;
     kq_device **next = devices;
     const char *only = getenv("KEEPQUANT_TEST_DEVICE");
@@ -27,10 +27,13 @@ kq_device *const *test_devices(void) {
         kq_device_info *listed = test_calloc(MAX_TEST_DEVICES, sizeof *listed);
         const size_t count = kq_device_list(listed, MAX_TEST_DEVICES);
         for (size_t i = 0; i < KQ_MIN(count, MAX_TEST_DEVICES); i++)
-            if (listed[i].available && strcmp(listed[i].name, "ref") != 0 && strcmp(listed[i].name, fibers) != 0)
+            if (listed[i].available && strcmp(listed[i].name, "ref") != 0)
                 assert_ok(kq_device_open(listed[i].name, 0, next++));
+        const bool has_gpu_back_end = !strncmp(listed->name, "cuda", strlen("cuda"));
         test_free(listed);
-        if (kq_device_open(fibers, 0, next) == KQ_OK) next++;
+        /* A build with the GPU back end has the emulators too. */
+        for (size_t i = 0; has_gpu_back_end && i < KQ_COUNT(emulators); i++)
+            assert_ok(kq_device_open(emulators[i], 0, next++));
     }
     *next = reference_device();
     return devices;
