@@ -215,7 +215,7 @@ static kq_status inspect_schedule(kq_device *device, const kq_schedule *schedule
         assert_int_not_equal(routes[0], routes[1]);
         for (int slot = 0; slot < op->slots; slot++) assert_in_range(routes[slot], 0, weight->experts - 1);
     }
-    assert_int_equal(batch->tokens, 1);
+    assert_true(batch->tokens == 1 && batch->outputs == 1); /* a decode step */
     assert_true(bytes >= 400 << 20);
     return KQ_OK;
 }

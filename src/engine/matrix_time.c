@@ -13,6 +13,7 @@ enum {
     ACCELERATOR_OPS = 256,  /* at least, so that the wait at the end of a pass is a small part of it */
     ACCELERATOR_PASSES = 5, /* at least, since the first may load and capture kernels */
     MOST_PASSES = 15,
+    MOST_DECODED = 32, /* up to this many tokens stand for as many sequences, whose step a GPU replays as a graph */
 };
 
 static const double enough_seconds = 0.2;
@@ -66,7 +67,11 @@ static void lay_out(timing *timed) {
     timed->output =
         kq_matrix_take(memory, sizeof(float) * timed->tokens * KQ_MAX(timed->slots, 1) * timed->matrix.weight.rows);
     timed->ids = kq_matrix_take(memory, id_bytes(timed));
-    timed->schedule.workspace = kq_matrix_take(memory, timed->matrix.workspace_bytes);
+    const kq_device *device = timed->matrix.device;
+    const kq_op op =
+        kq_matrix_op(&timed->matrix.weight, &(kq_product_args){.slots = timed->slots}, &(kq_matrix_values){0});
+    timed->schedule.workspace =
+        kq_matrix_take(memory, device->backend->workspace_bytes(device, &op, &timed->schedule.limits));
 }
 
 /* Each token takes distinct experts, uniformly. */
@@ -114,7 +119,6 @@ static kq_status fill(timing *timed) {
     }
     timed->schedule.ops = timed->ops;
     timed->schedule.op_count = timed->schedule.head = (int)timed->op_count;
-    timed->schedule.limits = timed->matrix.limits;
     return timed->slots ? device->backend->write(device, timed->ids, timed->scratch, id_bytes(timed)) : KQ_OK;
 }
 
@@ -130,8 +134,15 @@ static int by_size(const void *a, const void *b) {
 
 static kq_status time_passes(timing *timed, double *seconds) {
     kq_device *device = timed->matrix.device;
+    const int sequences = timed->schedule.limits.sequences, length = timed->tokens / sequences;
+    kq_run runs[MOST_DECODED];
+    int32_t last_tokens[MOST_DECODED];
+    for (int i = 0; i < sequences; i++) {
+        runs[i] = (kq_run){.slot = i, .first = i * length, .count = length};
+        last_tokens[i] = (i + 1) * length - 1;
+    }
     /* No op reads the token ids, so any will do. */
-    const kq_batch batch = {timed->tokens, 1, .ids = timed->scratch, .runs = &(kq_run){.count = timed->tokens}};
+    const kq_batch batch = {timed->tokens, sequences, sequences, timed->scratch, runs, last_tokens};
     const int least = device->host_memory ? 1 : ACCELERATOR_PASSES;
     double passes[MOST_PASSES], total = 0;
     int count = 0;
@@ -167,6 +178,8 @@ kq_status kq_matrix_time(kq_device *device, const kq_matrix_shape *shape, int to
     timing timed = {.tokens = tokens};
     KQ_TRY(kq_matrix_plan(device, &exact, &timed.matrix));
     timed.slots = KQ_MIN(timed.matrix.max_slots, shape->experts);
+    const int sequences = tokens <= MOST_DECODED ? tokens : 1;
+    timed.schedule.limits = (kq_limits){tokens, sequences, tokens, sequences};
 
     const kq_status status = run(&timed, seconds);
     kq_matrix_release(device, &timed.memory);
