@@ -27,6 +27,7 @@ static size_t room_for_parts(const kq_limits *limits) {
 static kq_attention_job lay_out(const kq_attention_op *op, const kq_limits *limits, kq_carver *workspace) {
     const size_t queries = (size_t)limits->tokens * op->heads;
     kq_attention_job job = {op, .size = padded_size(op), .span_bytes = span_bytes(op), .parts = 1};
+    job.head_bytes = kq_cpu_attention_memory(op, limits->context) / op->kv_heads;
     job.part_bytes = sizeof(kq_attention_part) + job.size * sizeof(float);
     job.queries = kq_carve(workspace, queries, job.size * sizeof *job.queries);
     job.logit_units = kq_carve(workspace, queries, sizeof *job.logit_units);

@@ -97,12 +97,12 @@ typedef struct {
 typedef struct {
     const kq_attention_op *op;
     int tokens;
-    size_t size;        /* of a head, padded */
-    size_t span_bytes;  /* for one KV head; the cache is [span][KV head] */
-    size_t part_bytes;  /* of a kq_attention_part */
-    int16_t *queries;   /* [KV head][token][head that shares it][size] */
-    float *logit_units; /* in the same order */
-    uint8_t *partials;  /* in the same order, then [part] */
+    size_t size;                   /* of a head, padded */
+    size_t span_bytes, head_bytes; /* the cache is [KV head][span] */
+    size_t part_bytes;             /* of a kq_attention_part */
+    int16_t *queries;              /* [KV head][token][head that shares it][size] */
+    float *logit_units;            /* in the same order */
+    uint8_t *partials;             /* in the same order, then [part] */
     kq_token_block *blocks;
     int block_count, parts, part_positions;
 } kq_attention_job;

@@ -4,8 +4,6 @@
 
 #include "backend/cpu/kernels/cache.h"
 
-enum { WORD_TILE_WIDTH = WORD_TILE_VECTORS * LANES };
-
 /* For each query: a softmax so far, and its weighted sum of values. */
 typedef struct {
     float max[KQ_BLOCK_QUERIES], sum[KQ_BLOCK_QUERIES];
@@ -34,12 +32,10 @@ typedef struct {
     attention_scratch *scratch;
 } query_block;
 
-/* Rows of words times WORD_TILE_VECTORS vectors of the cache. */
+/* Rows of words times a band of the cache. The dots past the end of a narrow band mean nothing. */
 typedef struct {
-    const uint8_t *vectors[WORD_TILE_VECTORS];
-    size_t ahead; /* bytes from these to the vectors that come next */
-    const uint8_t *rows;
-    size_t row_bytes, words;
+    const uint8_t *band, *rows;
+    size_t band_width, row_bytes, words;
     kq_lane dots[WORD_TILE_ROWS][WORD_TILE_VECTORS];
 } word_tile;
 
@@ -47,14 +43,14 @@ KQ_INLINE void multiply_word_rows(word_tile *tile, size_t rows) {
     kq_lane dots[WORD_TILE_ROWS][WORD_TILE_VECTORS];
     UNROLLED (r, rows)
         UNROLLED (v, WORD_TILE_VECTORS) dots[r][v] = kq_lane_of(0);
-    const size_t ahead = tile->ahead, row_bytes = tile->row_bytes;
+    const size_t row_bytes = tile->row_bytes;
+    const uint8_t *band = tile->band;
     KQ_NO_UNROLL
-    for (size_t word = 0; word < tile->words; word++) {
+    for (size_t word = 0; word < tile->words; word++, band += tile->band_width * 4) {
         kq_lane cached[WORD_TILE_VECTORS];
         UNROLLED (v, WORD_TILE_VECTORS) {
-            cached[v] = load(tile->vectors[v] + word * LANE_BYTES);
-            if (v % (LINE / LANE_BYTES) == 0)
-                fetch_far(tile->vectors[0], ahead + (word * WORD_TILE_VECTORS + v) * LANE_BYTES);
+            cached[v] = load(band + v * LANE_BYTES);
+            if (v % (LINE / LANE_BYTES) == 0) fetch_near(band, FETCH_DISTANCE + v * LANE_BYTES);
         }
         UNROLLED (r, rows) {
             const kq_lane pair = broadcast(tile->rows + r * row_bytes + word * 4);
@@ -70,22 +66,15 @@ OUT_OF_LINE void multiply_words(word_tile *tile, size_t rows) {
         if (rows == i + 1) multiply_word_rows(tile, i + 1);
 }
 
-/* Vectors past `count` repeat the last. */
-KQ_INLINE void aim_at_vectors(word_tile *tile, const uint8_t *first, size_t step, size_t count, const uint8_t *next) {
-    UNROLLED (v, WORD_TILE_VECTORS) tile->vectors[v] = first + KQ_MIN(v, count - 1) * step;
-    tile->ahead = count > WORD_TILE_VECTORS ? WORD_TILE_VECTORS * step : (size_t)(next - first);
-}
-
 /* Even tiles, since a tile of few rows is slow. */
 KQ_INLINE size_t word_tile_rows(size_t left) { return KQ_DIVIDE_UP(left, KQ_DIVIDE_UP(left, WORD_TILE_ROWS)); }
 
 static void score_span(const query_block *q, cached_span span, size_t positions) {
-    const size_t size = q->job->size, step = size / 2 * LANE_BYTES;
+    const size_t size = q->job->size;
     word_tile tile;
-    tile.row_bytes = size * sizeof(int16_t), tile.words = size / 2;
-    for (size_t first = 0; first < positions; first += WORD_TILE_WIDTH) {
-        aim_at_vectors(&tile, span.keys + first / LANES * step, step, KQ_DIVIDE_UP(positions - first, LANES),
-                       span.values);
+    tile.row_bytes = size * sizeof(int16_t), tile.words = size / 2, tile.band_width = BAND;
+    for (size_t first = 0; first < positions; first += BAND) {
+        tile.band = span.keys + first * size * sizeof(int16_t);
         for (size_t row = 0, rows; row < q->count; row += rows) {
             rows = word_tile_rows(q->count - row);
             tile.rows = (const uint8_t *)(q->job->queries + (q->first + row) * size);
@@ -112,11 +101,10 @@ KQ_INLINE float span_sum(const float *x, size_t count) {
 
 /* Scores to weights' codes. Each step runs over all the queries, so that their latencies overlap. `positions` is a
  * multiple of KQ_HEAD_STEP. */
-static void weigh_span(const query_block *q, cached_span span, size_t first_position, size_t positions) {
+KQ_INLINE void weigh_span(const query_block *q, cached_span span, bool causal, size_t seen_by_first, size_t positions) {
     attention_scratch *s = q->scratch;
     const float *logit_units = q->job->logit_units + q->first;
-    const size_t heads = sharing_heads(q->job->op), seen_by_first = q->block.position + 1 - first_position;
-    const bool causal = seen_by_first < positions;
+    const size_t heads = sharing_heads(q->job->op);
     for (size_t row = 0; row < q->count; row++) {
         const size_t visible = causal ? seen_by_first + (q->skipped + row) / heads : positions;
         kq_float_lane top = KQ_SPLAT(-__builtin_inff());
@@ -179,13 +167,13 @@ static void merge_row(const query_block *q, query_sums *sums, size_t row, const 
 }
 
 /* Merges the span's integer sums into the group's or, if the span is a part of its own, leaves them in their place. */
-static void sum_values(const query_block *q, cached_span span, size_t positions, const uint8_t *next_keys, bool alone) {
+static void sum_values(const query_block *q, cached_span span, size_t positions, bool alone) {
     attention_scratch *s = q->scratch;
-    const size_t size = q->job->size, step = (size_t)KQ_SPAN / 2 * LANE_BYTES;
+    const size_t size = q->job->size;
     word_tile tile;
     tile.row_bytes = sizeof *s->weights, tile.words = positions / 2;
-    for (size_t first = 0; first < size; first += WORD_TILE_WIDTH) {
-        aim_at_vectors(&tile, span.values + first / LANES * step, step, (size - first) / LANES, next_keys);
+    for (size_t first = 0; first < size; first += BAND) {
+        tile.band = span.values + first * KQ_SPAN * sizeof(int16_t), tile.band_width = KQ_MIN(BAND, size - first);
         for (size_t row = 0, rows; row < q->count; row += rows) {
             rows = word_tile_rows(q->count - row);
             tile.rows = (const uint8_t *)s->weights[row];
@@ -206,7 +194,7 @@ static void clear_sums(const query_block *q, query_sums *sums) {
         store_floats(sums->sum + row, KQ_SPLAT(0));
     }
     for (size_t row = 0; row < q->count; row++)
-        memset(sums->weighted[row], 0, KQ_ROUND_UP(q->job->size, WORD_TILE_WIDTH) * sizeof(float));
+        memset(sums->weighted[row], 0, KQ_ROUND_UP(q->job->size, BAND) * sizeof(float));
 }
 
 static void close_group(const query_block *q) {
@@ -223,9 +211,11 @@ static void add_cached_span(const query_block *q, size_t first, bool alone) {
     const size_t positions = KQ_ROUND_UP(KQ_MIN(KQ_SPAN, visible_positions(q) - first), KQ_HEAD_STEP);
     UNROLLED (line, sizeof(float) * 2 * KQ_SPAN / LINE) fetch_near(span.key_units, line * LINE);
     score_span(q, span, positions);
-    weigh_span(q, span, first, positions);
+    const size_t seen_by_first = q->block.position + 1 - first;
+    if (seen_by_first >= KQ_SPAN) weigh_span(q, span, false, KQ_SPAN, KQ_SPAN);
+    else weigh_span(q, span, true, seen_by_first, positions);
     if (!alone) merge_softmaxes(q, &s->group, s->max, s->sum, s->unit);
-    sum_values(q, span, positions, span.keys + q->job->op->kv_heads * q->job->span_bytes, alone);
+    sum_values(q, span, positions, alone);
 }
 
 static void sum_group(const query_block *q, size_t first) {

@@ -1,12 +1,15 @@
 /* The start of attention: queries, keys and values are normalized, rotated and made fixed-point, and the keys and
  * values go into the cache.
  *
- * A word holds two codes that a dot multiplies together. A span's keys are [vector of positions][pair of channels],
- * and its values are [vector of channels][pair of positions], so one tile kernel reads both. The units follow. */
+ * A word holds two codes that a dot multiplies together. A span's keys are [band of positions][pair of channels]
+ * [position], and its values are [band of channels][pair of positions][channel], so one tile kernel reads both, as one
+ * stream. The last band of channels may be narrow. The units follow. */
 #pragma once
 
 #include "backend/attention_math.h"
 #include "backend/cpu/kernels/simd.h"
+
+enum { BAND = WORD_TILE_VECTORS * LANES };
 
 typedef struct {
     uint8_t *keys, *values;
@@ -14,7 +17,7 @@ typedef struct {
 } cached_span;
 
 KQ_INLINE cached_span span_at(const kq_attention_job *job, uint8_t *cache, size_t position, size_t kv_head) {
-    uint8_t *keys = cache + (position / KQ_SPAN * job->op->kv_heads + kv_head) * job->span_bytes;
+    uint8_t *keys = cache + kv_head * job->head_bytes + position / KQ_SPAN * job->span_bytes;
     const size_t code_bytes = job->size * KQ_SPAN * sizeof(int16_t);
     float *units = (float *)(keys + 2 * code_bytes);
     return (cached_span){keys, keys + code_bytes, units, units + KQ_SPAN};
@@ -33,63 +36,65 @@ KQ_INLINE const float *query_source(const kq_attention_op *op, size_t token, siz
 
 /* For each rotated channel: its new value is x * cosine + partner * sine. */
 typedef struct {
-    size_t pairs;
-    float cosine[KQ_MAX_HEAD_SIZE + LANES], sine[KQ_MAX_HEAD_SIZE + LANES];
+    size_t channels, apart; /* a channel's partner is `apart` above it if it leads its pair, and otherwise below */
+    uint32_t leads[KQ_MAX_HEAD_SIZE];
+    float cosine[KQ_MAX_HEAD_SIZE], sine[KQ_MAX_HEAD_SIZE];
 } rotation;
 
 static void find_rotation(const kq_attention_op *op, uint32_t position, rotation *turn) {
-    const size_t pairs = turn->pairs = op->rope_steps ? (size_t)op->rope_steps->length : 0;
+    const size_t pairs = op->rope_steps ? (size_t)op->rope_steps->length : 0;
     float cosine[KQ_MAX_HEAD_SIZE / 2], sine[KQ_MAX_HEAD_SIZE / 2];
     for (size_t i = 0; i < pairs; i += LANES) {
         const kq_lane phase = kq_lane_bits(load_some((const float *)op->rope_steps->data + i, pairs - i)) * position;
         store_floats(cosine + i, kq_cosine(phase) * op->rope_gain);
         store_floats(sine + i, kq_sine(phase) * op->rope_gain);
     }
+    turn->channels = 2 * pairs;
+    turn->apart = op->rope_adjacent ? 1 : pairs;
     for (size_t i = 0; i < pairs; i++) {
-        const size_t at = op->rope_adjacent ? 2 * i : i, partner = op->rope_adjacent ? at + 1 : i + pairs;
+        const size_t at = op->rope_adjacent ? 2 * i : i, partner = at + turn->apart;
+        turn->leads[at] = ~0u, turn->leads[partner] = 0;
         turn->cosine[at] = turn->cosine[partner] = cosine[i];
         turn->sine[at] = -sine[i];
         turn->sine[partner] = sine[i];
     }
 }
 
-KQ_INLINE void rotate(const kq_attention_op *op, const rotation *turn, float *x) {
-    const size_t pairs = turn->pairs;
-    float partners[KQ_MAX_HEAD_SIZE];
-    if (op->rope_adjacent) {
-        for (size_t i = 0; i < 2 * pairs; i += 2) {
-            uint64_t pair;
-            memcpy(&pair, x + i, sizeof pair);
-            pair = pair << 32 | pair >> 32;
-            memcpy(partners + i, &pair, sizeof pair);
-        }
-    } else {
-        memcpy(partners, x + pairs, pairs * sizeof *x);
-        memcpy(partners + pairs, x, pairs * sizeof *x);
-    }
-    for (size_t c = 0; c < 2 * pairs; c += LANES) {
-        const kq_float_lane old = load_floats(x + c);
-        const kq_float_lane turned =
-            old * load_floats(turn->cosine + c) + load_floats(partners + c) * load_floats(turn->sine + c);
-        store_floats(x + c, choose(first_lanes(2 * pairs - c), turned, old));
-    }
+/* Channels from `c` on. Up to half a head on either side of `x` is read, and ignored. */
+KQ_INLINE kq_float_lane rotated(const rotation *turn, const float *x, size_t c) {
+    const kq_float_lane own = load_floats(x + c);
+    if (c >= turn->channels) return own;
+    const kq_float_lane partner =
+        choose(load(turn->leads + c), load_floats(x + c + turn->apart), load_floats(x + c - turn->apart));
+    return choose(first_lanes(turn->channels - c),
+                  own * load_floats(turn->cosine + c) + partner * load_floats(turn->sine + c), own);
 }
 
 typedef enum { QUERY, KEY, VALUE } vector_role;
 
+typedef struct {
+    _Alignas(LINE) float x[KQ_MAX_HEAD_SIZE];
+    float margins[2 * KQ_MAX_HEAD_SIZE]; /* a vector before its rotation is in the middle */
+    rotation turn;
+} token_scratch;
+
 /* Writes job->size codes and returns their unit. Clears *finite if the vector is not. */
 static float make_fixed(const kq_attention_job *job, vector_role role, const float *source, size_t kv_head,
-                        const rotation *turn, int16_t *codes, bool *finite) {
+                        token_scratch *work, int16_t *codes, bool *finite) {
     const kq_attention_op *op = job->op;
     const size_t size = (size_t)op->head_size;
-    _Alignas(LINE) float x[KQ_MAX_HEAD_SIZE];
-    memcpy(x, source, size * sizeof *x);
+    float *x = work->x, *plain = role == VALUE ? x : work->margins + KQ_MAX_HEAD_SIZE / 2;
+    for (size_t c = 0; c < size; c += LANES) store_floats(plain + c, load_some(source + c, size - c));
     if (role != VALUE) {
-        if (op->query_norm) rms_norm(x, size, role == QUERY ? op->query_norm : op->key_norm, op->epsilon);
-        rotate(op, turn, x);
-        for (size_t c = 0; op->balance && c < size; c += LANES) {
-            const kq_float_lane balance = load_some((const float *)op->balance->data + kv_head * size + c, size - c);
-            store_floats(x + c, role == QUERY ? load_floats(x + c) * balance : load_floats(x + c) / balance);
+        if (op->query_norm) rms_norm(plain, size, role == QUERY ? op->query_norm : op->key_norm, op->epsilon);
+        for (size_t c = 0; c < size; c += LANES) {
+            kq_float_lane v = rotated(&work->turn, plain, c);
+            if (op->balance) {
+                const kq_float_lane balance =
+                    load_some((const float *)op->balance->data + kv_head * size + c, size - c);
+                v = role == QUERY ? v * balance : v / balance;
+            }
+            store_floats(x + c, v);
         }
     }
     float squares = sum_of_squares(x, size);
@@ -105,27 +110,28 @@ static float make_fixed(const kq_attention_job *job, vector_role role, const flo
 }
 
 static void remember_head(const kq_attention_job *job, uint8_t *cache, size_t token, size_t position, size_t kv_head,
-                          const rotation *turn) {
+                          token_scratch *work) {
     const kq_attention_op *op = job->op;
     const cached_span span = span_at(job, cache, position, kv_head);
     const size_t at = position % KQ_SPAN, size = job->size, source = kv_head * op->head_size;
     _Alignas(LINE) int16_t codes[KQ_MAX_HEAD_SIZE];
     bool finite = true;
 
-    span.key_units[at] = make_fixed(job, KEY, kq_row(op->key, token) + source, kv_head, turn, codes, &finite);
-    uint8_t *key = span.keys + at / LANES * (size / 2) * LANE_BYTES + at % LANES * 4;
-    for (size_t pair = 0; pair < size / 2; pair++) memcpy(key + pair * LANE_BYTES, codes + 2 * pair, 4);
+    span.key_units[at] = make_fixed(job, KEY, kq_row(op->key, token) + source, kv_head, work, codes, &finite);
+    uint8_t *key = span.keys + (at / BAND * (size / 2) * BAND + at % BAND) * 4;
+    for (size_t pair = 0; pair < size / 2; pair++) memcpy(key + pair * BAND * 4, codes + 2 * pair, 4);
 
-    span.value_units[at] = make_fixed(job, VALUE, kq_row(op->value, token) + source, kv_head, turn, codes, &finite);
+    span.value_units[at] = make_fixed(job, VALUE, kq_row(op->value, token) + source, kv_head, work, codes, &finite);
     for (size_t c = 0; c < size; c += LANES) {
-        uint8_t *words = span.values + (c / LANES * (KQ_SPAN / 2) + at / 2) * LANE_BYTES;
+        const size_t band = c - c % BAND;
+        uint8_t *words = span.values + (band * (KQ_SPAN / 2) + at / 2 * KQ_MIN(BAND, size - band) + c % BAND) * 4;
         store(words, at % 2 ? (load(words) & 0xffff) | load_halves(codes + c) << 16 : load_halves(codes + c));
     }
 
     const size_t heads = sharing_heads(op), first = first_query(job, token, kv_head);
     for (size_t i = 0; i < heads; i++) {
         const float *query = query_source(op, token, kv_head * heads + i);
-        const float unit = make_fixed(job, QUERY, query, kv_head, turn, job->queries + (first + i) * size, &finite);
+        const float unit = make_fixed(job, QUERY, query, kv_head, work, job->queries + (first + i) * size, &finite);
         job->logit_units[first + i] = kq_logit_unit(unit, op->scale);
     }
     for (size_t i = 0; !finite && i < heads; i++) job->logit_units[first + i] = kq_float_of(KQ_NAN_BITS);
@@ -134,10 +140,10 @@ static void remember_head(const kq_attention_job *job, uint8_t *cache, size_t to
 static void remember(const void *argument, int item, void *scratch) {
     const kq_attention_job *job = argument;
     const kq_token_block block = job->blocks[item];
-    rotation *turn = memset(scratch, 0, sizeof *turn);
+    token_scratch *work = scratch;
     for (size_t i = 0; i < (size_t)block.count; i++) {
-        find_rotation(job->op, (uint32_t)(block.position + i), turn);
+        find_rotation(job->op, (uint32_t)(block.position + i), &work->turn);
         for (size_t kv_head = 0; kv_head < (size_t)job->op->kv_heads; kv_head++)
-            remember_head(job, block.cache, block.first + i, block.position + i, kv_head, turn);
+            remember_head(job, block.cache, block.first + i, block.position + i, kv_head, work);
     }
 }

@@ -43,31 +43,23 @@ KQ_INLINE uint32_t first_lane(kq_lane x) {
     return first;
 }
 
-OUT_OF_LINE kq_float_lane load_ragged(const float *from, size_t count) {
-    float padded[LANES] = {0};
-    memcpy(padded, from, count * sizeof *from);
-    return load_floats(padded);
+KQ_INLINE kq_lane first_lanes(size_t count) {
+    return MASK_OF((kq_signed_lane)lane_numbers() < (int32_t)KQ_MIN(count, LANES));
 }
-
-OUT_OF_LINE void store_ragged(float *to, size_t count, kq_float_lane x) { memcpy(to, &x, count * sizeof *to); }
 
 /* These touch no more than `count` floats. Missing ones load as zeros. */
 KQ_INLINE kq_float_lane load_some(const float *from, size_t count) {
-    return __builtin_expect(count >= LANES, 1) ? load_floats(from) : load_ragged(from, count);
+    return __builtin_expect(count >= LANES, 1) ? load_floats(from) : load_masked(from, first_lanes(count));
 }
 
 KQ_INLINE void store_some(float *to, size_t count, kq_float_lane x) {
     if (__builtin_expect(count >= LANES, 1)) store_floats(to, x);
-    else store_ragged(to, count, x);
+    else store_masked(to, first_lanes(count), x);
 }
 
 /* Into the first-level cache, or only the second. No address faults. */
 KQ_INLINE void fetch_near(const void *base, size_t offset) { __builtin_prefetch((const char *)base + offset, 0, 3); }
 KQ_INLINE void fetch_far(const void *base, size_t offset) { __builtin_prefetch((const char *)base + offset, 0, 2); }
-
-KQ_INLINE kq_lane first_lanes(size_t count) {
-    return MASK_OF((kq_signed_lane)lane_numbers() < (int32_t)KQ_MIN(count, LANES));
-}
 
 KQ_INLINE kq_float_lane masked(kq_float_lane x, kq_lane mask) { return kq_lane_float(kq_lane_bits(x) & mask); }
 
@@ -108,7 +100,7 @@ KQ_INLINE uint32_t reduce(combiner *combine, kq_lane x) {
 
 /* The pairwise tree over the squares. Squares are never -0, so padding with zeros changes nothing. */
 OUT_OF_LINE float sum_of_squares(const float *x, size_t count) {
-    enum { LEAF = 128, MOST = 64 * LEAF };
+    enum { LEAF = 4 * LANES, MOST = 128 * LEAF };
     if (count > MOST) {
         size_t half = MOST;
         while (2 * half < count) half *= 2;
@@ -117,12 +109,12 @@ OUT_OF_LINE float sum_of_squares(const float *x, size_t count) {
     kq_lane sums[MOST / LEAF + 1];
     size_t leaves = 0;
     for (size_t first = 0; first < count; first += LEAF) {
-        float padded[LEAF];
-        const float *leaf = x + first;
-        if (count - first < LEAF) leaf = memcpy(memset(padded, 0, sizeof padded), leaf, (count - first) * sizeof *x);
         kq_lane squares[LEAF / LANES];
-        UNROLLED (i, LEAF / LANES)
-            squares[i] = kq_lane_bits(load_floats(leaf + i * LANES) * load_floats(leaf + i * LANES));
+        UNROLLED (i, LEAF / LANES) {
+            const size_t at = first + i * LANES;
+            const kq_float_lane v = at < count ? load_some(x + at, count - at) : KQ_SPLAT(0);
+            squares[i] = kq_lane_bits(v * v);
+        }
         combine_runs(add_floats, squares, LEAF / LANES, LEAF / LANES);
         sums[leaves++] = squares[0];
     }

@@ -36,6 +36,12 @@ KQ_INLINE void fetch_ahead(const product_step *step, size_t *fetched) {
     *fetched += step->fetch_step;
 }
 
+/* A span's share of the next tile's inputs, which follow these unless the product is grouped. */
+KQ_INLINE void fetch_next_inputs(const input_slab *input, size_t index, size_t span) {
+    const size_t share = TILE_TOKENS * sizeof *input * span / SLAB_WORDS;
+    UNROLLED (line, KQ_DIVIDE_UP(share, LINE)) fetch_near(input + TILE_TOKENS, index * share + line * LINE);
+}
+
 KQ_INLINE void add_wide_terms(dot_shape shape, tile_size size, register_tile tile, const weight_slab *slab,
                               const input_slab *const *input, kq_float_lane (*sums)[TILE_PANELS]) {
     register_tile mins;
@@ -64,6 +70,7 @@ KQ_INLINE void multiply_tile(dot_shape shape, size_t tokens, product_step *step)
         KQ_NO_UNROLL
         for (size_t i = 0; i < spans; i++) {
             fetch_ahead(step, &fetched);
+            fetch_next_inputs(input[0], i, shape.span);
             const span_weights weights = {slab->code[i * shape.span], slab->scale[i], slab->min[i % SLAB_GROUPS]};
             add_span(shape, size, tile, weights, input, i);
         }

@@ -71,6 +71,9 @@ KQ_INLINE void store_bytes(void *to, kq_lane x) {
     _mm_storel_epi64(to, _mm_unpacklo_epi32(_mm256_castsi256_si128(within), _mm256_extracti128_si256(within, 1)));
 }
 
+KQ_INLINE kq_float_lane load_masked(const float *from, kq_lane mask) { return _mm256_maskload_ps(from, (__m256i)mask); }
+KQ_INLINE void store_masked(float *to, kq_lane mask, kq_float_lane x) { _mm256_maskstore_ps(to, (__m256i)mask, x); }
+
 KQ_INLINE kq_lane evens(kq_lane a, kq_lane b) {
     return (kq_lane)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps((__m256)a, (__m256)b, 0x88), 0xd8);
 }

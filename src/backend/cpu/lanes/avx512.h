@@ -51,6 +51,14 @@ KQ_INLINE void store_halves(void *to, kq_lane x) { _mm256_storeu_si256(to, _mm51
 KQ_INLINE kq_float_lane load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 KQ_INLINE kq_float_lane round_to_f16(kq_float_lane x) { return _mm512_cvtph_ps(_mm512_cvtps_ph(x, 0)); }
 
+KQ_INLINE kq_float_lane load_masked(const float *from, kq_lane mask) {
+    return _mm512_maskz_loadu_ps(_mm512_movepi32_mask((__m512i)mask), from);
+}
+
+KQ_INLINE void store_masked(float *to, kq_lane mask, kq_float_lane x) {
+    _mm512_mask_storeu_ps(to, _mm512_movepi32_mask((__m512i)mask), x);
+}
+
 KQ_INLINE kq_lane evens(kq_lane a, kq_lane b) {
     return (kq_lane)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(2 * lane_numbers()), (__m512i)b);
 }

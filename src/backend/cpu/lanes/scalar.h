@@ -39,6 +39,12 @@ KQ_INLINE kq_float_lane load_f16(const void *from) { return kq_from_f16(load_hal
 KQ_INLINE kq_float_lane round_to_f16(kq_float_lane x) { return kq_from_f16(kq_to_f16(x)); }
 KQ_INLINE kq_lane truncated(kq_float_lane x) { return (kq_lane)(kq_signed_lane)x; }
 
+/* These do not touch the memory of lanes outside the mask, which load as zeros. */
+KQ_INLINE kq_float_lane load_masked(const float *from, kq_lane mask) { return mask ? *from : 0; }
+KQ_INLINE void store_masked(float *to, kq_lane mask, kq_float_lane x) {
+    if (mask) *to = x;
+}
+
 /* Every other element of `a` followed by `b`. */
 KQ_INLINE kq_lane evens(kq_lane a, kq_lane b) { return (void)b, a; }
 KQ_INLINE kq_lane odds(kq_lane a, kq_lane b) { return (void)a, b; }
