@@ -12,8 +12,8 @@ enum {
     KQ_MAX_DELTA_HEAD_SIZE = 256,
 };
 
-#define KQ_LEAST_GAIN 0x1p-40f
-#define KQ_LEAST_STATE 0x1p-80f
+#define KQ_LEAST_GAIN 0x1p-64f
+#define KQ_LEAST_DECAY 0x1p-40f
 
 /* From the oldest input to the current one, with their taps. */
 KQ_INLINE kq_float_lane kq_convolve(const kq_float_lane input[4], const kq_float_lane tap[4]) {
@@ -22,17 +22,15 @@ KQ_INLINE kq_float_lane kq_convolve(const kq_float_lane input[4], const kq_float
 
 KQ_INLINE float kq_l2_factor(float squares, float epsilon) { return 1.0f / kq_scalar_sqrt(squares + epsilon); }
 
-/* At least 2^-40, so that its product with a gain is a normal number. A NaN in alpha stays one. */
+/* At least KQ_LEAST_DECAY, so that its product with a gain is a normal number. A NaN in alpha stays one. */
 KQ_INLINE kq_float_lane kq_decay(kq_float_lane alpha, kq_float_lane bias, kq_float_lane rate) {
     const kq_float_lane exponent = rate * kq_softplus(alpha + bias);
-    return kq_max(kq_exp(exponent), KQ_SPLAT(KQ_LEAST_GAIN)) + exponent * 0.0f;
+    return kq_max(kq_exp(exponent), KQ_SPLAT(KQ_LEAST_DECAY)) + exponent * 0.0f;
 }
 
-/* An element of S times a gain below KQ_LEAST_GAIN: +0 if that is below KQ_LEAST_STATE. */
+/* An element of S times a gain below KQ_LEAST_GAIN. Adding and taking away 2^-60 rounds it to a multiple of 2^-84. */
 KQ_INLINE kq_float_lane kq_fold_gain(kq_float_lane element, float gain) {
-    const kq_lane bits = kq_lane_bits(element * gain);
-    const kq_signed_lane excess = (kq_signed_lane)((bits & 0x7fffffffu) - kq_bits_of(KQ_LEAST_STATE));
-    return kq_lane_float(bits & ~(kq_lane)(excess >> 31));
+    return kq_fma(element, KQ_SPLAT(gain), KQ_SPLAT(0x1p-60f)) - 0x1p-60f;
 }
 
 /* What a row of S gains, times the key. `recalled` is that row's dot with the key, and `rate` is beta / gain. */

@@ -5,7 +5,7 @@
  * channel of its query, key or value. Only the token's own projections wait for the kernel before. */
 KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
     KQ_SHARED float vectors[4][KQ_DELTA_MAX_SIZE]; /* query, key, value, output */
-    KQ_SHARED float scalars[2];                    /* the decayed gain, beta */
+    KQ_SHARED kq_delta_scalars scalars;
     kq_release_next();
     const int size = args->head_size, head = kq_block() % args->value_heads, warp = kq_warp_id();
     const size_t token = (size_t)(kq_block() / args->value_heads);
@@ -35,8 +35,7 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
             kq_delta_history(args, entry.slot, entry.position)[channel] = inputs[KQ_CONV_TAPS - 1];
     } else if (within == 0) {
         const float alpha = kq_row(args->alpha, token)[head], beta = kq_row(args->beta, token)[head];
-        scalars[0] = old_gain * kq_decay(alpha, bias, decay_rate);
-        scalars[1] = kq_sigmoid(beta);
+        scalars = kq_scalars_of(old_gain * kq_decay(alpha, bias, decay_rate), beta, size);
     }
     kq_sync_block();
 
@@ -48,11 +47,12 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
         kq_load_chain(vectors[which], size, chains[which].quad);
         KQ_EACH_ELEMENT(i, size) if (i % 2) KQ_CHAIN_ELEMENT(chains + which, i) *= factor;
     }
-    float gain = scalars[0];
-    if (gain < KQ_LEAST_GAIN) kq_fold_state(&rows, size, gain), gain = 1;
-    const float dot = kq_delta_update(&rows, size, &chains[0], &chains[1], *(const kq_float_pair *)&vectors[2][row],
-                                      gain, scalars[1] / gain);
-    if (kq_lane_id() % KQ_DELTA_CHAINS < 2) vectors[3][row + kq_lane_id() % 2] = dot * kq_output_gain(gain, size);
+    const float gain = scalars.gain, rate = scalars.rate, output_gain = scalars.output_gain;
+    if (scalars.fold != 1) kq_fold_state(&rows, size, scalars.fold);
+    kq_delta_update(&rows, size, &chains[1], *(const kq_float_pair *)&vectors[2][row], kq_whole_dots(&rows, size, &chains[1]), gain, rate);
+    const kq_float_pair dots = kq_whole_dots(&rows, size, &chains[0]);
+    const kq_float_pair outputs = {{dots.value[0] * output_gain, dots.value[1] * output_gain}};
+    if (kq_lane_id() % KQ_DELTA_CHAINS == 0) *(kq_float_pair *)&vectors[3][row] = outputs;
     kq_sync_block();
     if (warp == 0)
         kq_store_four(kq_row(args->output, token) + (size_t)head * size, size,

@@ -1,95 +1,149 @@
-/* The delta rule over runs of many tokens. A block keeps 32 rows of one head's state in registers, while chunks of
- * convolved tokens pass through shared memory. */
+/* The delta rule over runs of many tokens. Four warps of a block keep 32 rows of one head's state in registers. A fifth
+ * stays a chunk of tokens ahead of them: it fetches the convolved vectors, and works out the gains. */
 #include "backend/gpu/kernels/delta_steps.h"
 
-enum { CHUNK = KQ_DELTA_CHUNK, WARPS = KQ_DELTA_PART_ROWS / KQ_DELTA_WARP_ROWS };
+enum { CHUNK = KQ_DELTA_CHUNK, ROWS = KQ_DELTA_PART_ROWS, WARPS = ROWS / KQ_DELTA_WARP_ROWS };
 
-/* Lane i has what token i of a chunk needs, apart from its vectors. */
 typedef struct {
-    float decayed, gain, rate;
-    uint32_t folds; /* bit i: token i folds its decayed gain into the state */
-} chunk_scalars;
+    kq_barrier filled[2];
+    kq_delta_scalars scalars[2][CHUNK + 2]; /* those past the last token do not fold */
+} block_memory;
 
-KQ_INLINE chunk_scalars scan_gains(float decay, float beta, int tokens, float *gain) {
-    chunk_scalars scalars = {1, 1, 0, 0};
-    KQ_UNROLL
-    for (int i = 0; i < CHUNK; i++) {
-        const float decayed = *gain * kq_shuffle_float(decay, i);
-        if (kq_lane_id() == i) scalars.decayed = decayed;
-        if (i < tokens) *gain = decayed < KQ_LEAST_GAIN ? 1 : decayed;
+typedef struct {
+    kq_run run;
+    int head, part, size;
+    block_memory *shared;
+} block_work;
+
+/* Two of [query, key, value][token][channel], and then each warp's chains of its outputs: [token][lane][row]. */
+KQ_INLINE float *buffer_at(int size, int index) { return (float *)kq_shared() + (size_t)(index * 3 * CHUNK * size); }
+
+KQ_INLINE int chunk_tokens(const block_work *work, int chunk) { return KQ_MIN(CHUNK, work->run.count - chunk * CHUNK); }
+
+KQ_INLINE void feed(const kq_delta_args *args, const block_work *work) {
+    const int lane = kq_lane_id(), head = work->head, size = work->size;
+    float *kept_gain = kq_delta_gains(args, work->run.slot, head) + work->part, gain = work->run.position ? *kept_gain : 1;
+    const float bias = args->alpha_bias[head], decay_rate = args->decay_rate[head];
+    kq_await_previous();
+    for (int chunk = 0; chunk * CHUNK < work->run.count; chunk++) {
+        const int tokens = chunk_tokens(work, chunk), first = work->run.first + chunk * CHUNK;
+        const size_t own = (size_t)first + KQ_MIN(lane, tokens - 1);
+        const float alpha = kq_row(args->alpha, own)[head], beta = kq_row(args->beta, own)[head];
+        const int key_head = head % args->key_heads, sources[3] = {key_head, args->key_heads + key_head, 2 * args->key_heads + head};
+        KQ_UNROLL
+        for (int kind = 0; kind < 3; kind++)
+            kq_copy_start(work->shared->filled + chunk % 2, buffer_at(size, chunk % 2) + (size_t)(kind * CHUNK * size),
+                          args->mixed + ((size_t)sources[kind] * args->tokens + first) * size, tokens * size * 4, false);
+        const float decay = kq_decay(alpha, bias, decay_rate);
+        float decayed = 1;
+        KQ_UNROLL
+        for (int i = 0; i < CHUNK; i++) {
+            const float next = gain * kq_shuffle_float(decay, i);
+            if (i < tokens && lane == i) decayed = next;
+            if (i < tokens) gain = next < KQ_LEAST_GAIN ? 1 : next;
+        }
+        if (lane < CHUNK + 2) work->shared->scalars[chunk % 2][lane] = kq_scalars_of(decayed, beta, size);
+        kq_sync_block();
     }
-    scalars.folds = kq_ballot(scalars.decayed < KQ_LEAST_GAIN);
-    scalars.gain = scalars.decayed < KQ_LEAST_GAIN ? 1 : scalars.decayed;
-    scalars.rate = kq_sigmoid(beta) / scalars.gain;
-    return scalars;
+    if (lane == 0) *kept_gain = gain;
 }
 
-/* [query, key, value][token][channel] */
-KQ_INLINE float *buffer_at(int size, int index) {
-    return (float *)kq_shared() + (size_t)(index % 2 * 3 * CHUNK * size);
+typedef struct {
+    kq_state_rows rows;
+    kq_float_pair recalled; /* with the current token's key */
+} carried;
+
+/* The next token's dots are started before this one's outputs, which then fill the wait for their sums. A fold has to
+ * come between the two. */
+KQ_INLINE kq_float_pair take_token(carried *state, int size, const float *query_at, const kq_chain *key, const kq_chain *next_key,
+                                   kq_float_pair value, kq_delta_scalars scalars, float next_fold, bool folds) {
+    kq_chain query;
+    kq_load_chain(query_at, size, query.quad);
+    kq_delta_update(&state->rows, size, key, value, state->recalled, scalars.gain, scalars.rate);
+    if (!folds) state->recalled = kq_whole_dots(&state->rows, size, next_key);
+    const kq_float_pair outputs = kq_chain_dots(&state->rows, size, &query);
+    if (folds) {
+        kq_fold_state(&state->rows, size, next_fold);
+        state->recalled = kq_whole_dots(&state->rows, size, next_key);
+    }
+    return outputs;
 }
 
-KQ_INLINE void fetch(const kq_delta_args *args, int size, const kq_run *run, int head, int chunk,
-                     kq_barrier *barriers) {
-    const int kind = kq_warp_id(), tokens = KQ_MIN(CHUNK, run->count - chunk * CHUNK);
-    if (kind >= 3 || tokens <= 0) return;
-    const size_t source = (size_t)kind * args->key_heads + (kind < 2 ? head % args->key_heads : head);
-    kq_copy_start(barriers + chunk % 2, buffer_at(size, chunk) + (size_t)(kind * CHUNK * size),
-                  args->mixed + (source * args->tokens + run->first + (size_t)chunk * CHUNK) * size, tokens * size * 4,
-                  false);
+KQ_INLINE void take_chunk(const block_work *work, int chunk, int row, carried *state, kq_float_pair *chains) {
+    const int size = work->size, tokens = chunk_tokens(work, chunk);
+    const float *queries = buffer_at(size, chunk % 2), *keys = queries + (size_t)CHUNK * size, *values = keys + (CHUNK * size + row);
+    const kq_delta_scalars *scalars = work->shared->scalars[chunk % 2];
+    kq_chain key[2];
+    kq_load_chain(keys, size, key[0].quad);
+    kq_delta_scalars own = scalars[0], next = scalars[1];
+    kq_float_pair value = *(const kq_float_pair *)values;
+    if (own.fold != 1) kq_fold_state(&state->rows, size, own.fold);
+    state->recalled = kq_whole_dots(&state->rows, size, &key[0]);
+    KQ_NO_UNROLL
+    for (int first = 0; first < tokens; first += 2) {
+        KQ_UNROLL
+        for (int i = 0; i < 2; i++) {
+            const int token = first + i;
+            const size_t at = (size_t)token * size;
+            if (token >= tokens) continue;
+            /* Past the chunk's end these read whatever follows, and nothing uses it. */
+            kq_load_chain(keys + at + size, size, key[1 - i].quad);
+            const kq_delta_scalars after = scalars[token + 2];
+            const kq_float_pair next_value = *(const kq_float_pair *)(values + at + size);
+            chains[(size_t)token * KQ_WARP] = next.fold != 1 ? take_token(state, size, queries + at, &key[i], &key[1 - i], value, own, next.fold, true)
+                                                     : take_token(state, size, queries + at, &key[i], &key[1 - i], value, own, 1, false);
+            own = next, next = after, value = next_value;
+        }
+    }
+}
+
+/* Lane 4i + p adds up the chains of the warp's pair of rows p, for tokens i and 8 + i. */
+KQ_INLINE void store_outputs(const kq_delta_args *args, const block_work *work, int chunk, const kq_float_pair *chains) {
+    const int pair = kq_lane_id() % 4, row = work->part * ROWS + kq_warp_id() * KQ_DELTA_WARP_ROWS + 2 * pair;
+    KQ_UNROLL
+    for (int first = 0; first < CHUNK; first += 8) {
+        const int token = first + kq_lane_id() / 4;
+        if (token >= chunk_tokens(work, chunk)) continue;
+        const kq_float_quad *quads = (const kq_float_quad *)(chains + (token * KQ_WARP + pair * KQ_DELTA_CHAINS));
+        const kq_float_quad a = quads[0], b = quads[1], c = quads[2], d = quads[3];
+        kq_float_pair outputs;
+        KQ_UNROLL
+        for (int r = 0; r < 2; r++)
+            outputs.value[r] = (((a.value[r] + a.value[2 + r]) + (b.value[r] + b.value[2 + r])) +
+                                ((c.value[r] + c.value[2 + r]) + (d.value[r] + d.value[2 + r]))) *
+                               work->shared->scalars[chunk % 2][token].output_gain;
+        *(kq_float_pair *)(kq_row(args->output, (size_t)work->run.first + (chunk * CHUNK + token)) + (work->head * work->size + row)) = outputs;
+    }
 }
 
 KQ_INLINE void carry_run(const kq_delta_args *args, int size) {
-    KQ_SHARED kq_barrier barriers[2];
-    const int parts = size / KQ_DELTA_PART_ROWS, part = kq_block() % parts,
-              head = kq_block() / parts % args->value_heads;
-    const kq_run run = kq_step_entry(args->step, kq_block() / parts / args->value_heads)->run;
-    const int row = kq_first_state_row(part * WARPS + kq_warp_id()), lane = kq_lane_id();
-    float *state = kq_delta_state(args, run.slot, head), *kept_gain = kq_delta_gains(args, run.slot, head) + part;
-    kq_state_rows rows = kq_load_state(state, size, row, run.position == 0);
-    float gain = run.position ? *kept_gain : 1;
-    if (kq_thread() < 2) kq_copy_barrier_init(barriers + kq_thread(), 3);
+    KQ_SHARED block_memory shared;
+    const int parts = size / ROWS, warp = kq_uniform(kq_warp_id());
+    const block_work work = {kq_step_entry(args->step, kq_block() / parts / args->value_heads)->run,
+                             kq_block() / parts % args->value_heads, kq_block() % parts, size, &shared};
+    if (kq_thread() < 2) kq_copy_barrier_init(shared.filled + kq_thread(), 3);
     kq_sync_block();
+    if (warp == WARPS) {
+        feed(args, &work);
+        return;
+    }
+    const int row = kq_first_state_row(work.part * WARPS + warp);
+    float *kept = kq_delta_state(args, work.run.slot, work.head);
+    kq_float_pair *chains = (kq_float_pair *)buffer_at(size, 2) + (size_t)warp * CHUNK * KQ_WARP;
+    carried state = {kq_load_state(kept, size, row, work.run.position == 0), {{0, 0}}};
     kq_await_previous();
-    fetch(args, size, &run, head, 0, barriers);
-
-    float *output = kq_row(args->output, (size_t)run.first) + (head * size + row + lane % 2);
-    size_t own = (size_t)run.first + KQ_MIN(lane, run.count - 1);
-    float alpha = kq_row(args->alpha, own)[head], beta = kq_row(args->beta, own)[head];
-    for (int chunk = 0; chunk * CHUNK < run.count; chunk++) {
-        const int tokens = KQ_MIN(CHUNK, run.count - chunk * CHUNK);
-        const chunk_scalars scalars =
-            scan_gains(kq_decay(alpha, args->alpha_bias[head], args->decay_rate[head]), beta, tokens, &gain);
-        own = (size_t)run.first + KQ_MIN((chunk + 1) * CHUNK + lane, run.count - 1);
-        alpha = kq_row(args->alpha, own)[head], beta = kq_row(args->beta, own)[head];
+    for (int chunk = 0; chunk * CHUNK < work.run.count; chunk++) {
         kq_sync_block();
-        fetch(args, size, &run, head, chunk + 1, barriers);
-        kq_barrier_wait(barriers + chunk % 2, chunk / 2 % 2);
-
-        const float *queries = buffer_at(size, chunk), *keys = queries + (size_t)CHUNK * size,
-                    *values = keys + (CHUNK * size + row);
-        kq_chain key;
-        kq_load_chain(keys, size, key.quad);
-        KQ_UNROLL_BY(2)
-        for (int token = 0; token < tokens; token++, output += args->output.stride) {
-            const size_t at = (size_t)token * size;
-            if (scalars.folds >> token & 1) kq_fold_state(&rows, size, kq_shuffle_float(scalars.decayed, token));
-            const float own_gain = kq_shuffle_float(scalars.gain, token), rate = kq_shuffle_float(scalars.rate, token);
-            kq_chain query, next_key;
-            kq_load_chain(queries + at, size, query.quad);
-            kq_load_chain(keys + at + size, size, next_key.quad);
-            const float dot =
-                kq_delta_update(&rows, size, &query, &key, *(const kq_float_pair *)(values + at), own_gain, rate);
-            if (lane % KQ_DELTA_CHAINS < 2) *output = dot * kq_output_gain(own_gain, size);
-            key = next_key;
-        }
+        kq_barrier_wait(shared.filled + chunk % 2, chunk / 2 % 2);
+        take_chunk(&work, chunk, row, &state, chains + kq_lane_id());
+        kq_sync_warp();
+        store_outputs(args, &work, chunk, chains);
     }
     kq_release_next();
-    kq_store_state(state, size, row, &rows);
-    if (kq_thread() == 0) *kept_gain = gain;
+    kq_store_state(kept, size, row, &state.rows);
 }
 
-#define KERNEL(size) KQ_KERNEL(kq_delta_run_##size, kq_delta_args, WARPS *KQ_WARP, 2)
+#define KERNEL(size) KQ_KERNEL(kq_delta_run_##size, kq_delta_args, KQ_DELTA_RUN_THREADS, 2)
 KERNEL(32) { carry_run(args, 32); }
 KERNEL(64) { carry_run(args, 64); }
 KERNEL(96) { carry_run(args, 96); }

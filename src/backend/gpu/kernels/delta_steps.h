@@ -71,26 +71,39 @@ KQ_INLINE void kq_fold_state(kq_state_rows *rows, int size, float gain) {
     KQ_EACH_ELEMENT(i, size) KQ_STATE_ELEMENT(rows, i) = kq_fold_gain(KQ_STATE_ELEMENT(rows, i), gain);
 }
 
-/* One token. Returns, in even lanes, the first row's dot with the query, and in odd lanes the second's. */
-KQ_INLINE float kq_delta_update(kq_state_rows *rows, int size, const kq_chain *query, const kq_chain *key,
-                                kq_float_pair value, float gain, float rate) {
-    float recalled[2] = {0, 0}, output[2] = {0, 0}, step[2];
-    KQ_EACH_ELEMENT(i, size)
-    recalled[i % 2] = kq_fma(KQ_STATE_ELEMENT(rows, i), KQ_CHAIN_ELEMENT(key, i), recalled[i % 2]);
-    KQ_UNROLL
-    for (int r = 0; r < 2; r++)
-        step[r] = kq_delta_step(value.value[r], kq_tree_sum(recalled[r], KQ_DELTA_CHAINS), gain, rate);
-    KQ_EACH_ELEMENT(i, size) {
-        KQ_STATE_ELEMENT(rows, i) = kq_fma(step[i % 2], KQ_CHAIN_ELEMENT(key, i), KQ_STATE_ELEMENT(rows, i));
-        output[i % 2] = kq_fma(KQ_STATE_ELEMENT(rows, i), KQ_CHAIN_ELEMENT(query, i), output[i % 2]);
-    }
-    const bool odd = kq_lane_id() % 2;
-    float sum = (odd ? output[1] : output[0]) + kq_swap_float(odd ? output[0] : output[1], 1);
-    sum += kq_swap_float(sum, 2);
-    return sum + kq_swap_float(sum, 4);
+/* The lane's chains of the two rows' dots with a vector. */
+KQ_INLINE kq_float_pair kq_chain_dots(const kq_state_rows *rows, int size, const kq_chain *vector) {
+    kq_float_pair dots = {{0, 0}};
+    KQ_EACH_ELEMENT(i, size) dots.value[i % 2] = kq_fma(KQ_STATE_ELEMENT(rows, i), KQ_CHAIN_ELEMENT(vector, i), dots.value[i % 2]);
+    return dots;
 }
 
-KQ_INLINE float kq_output_gain(float gain, int size) { return gain * (1.0f / kq_scalar_sqrt((float)size)); }
+KQ_INLINE kq_float_pair kq_whole_dots(const kq_state_rows *rows, int size, const kq_chain *vector) {
+    kq_float_pair dots = kq_chain_dots(rows, size, vector);
+    KQ_UNROLL
+    for (int r = 0; r < 2; r++) dots.value[r] = kq_tree_sum(dots.value[r], KQ_DELTA_CHAINS);
+    return dots;
+}
+
+/* `recalled` is the rows' whole dots with the key. */
+KQ_INLINE void kq_delta_update(kq_state_rows *rows, int size, const kq_chain *key, kq_float_pair value, kq_float_pair recalled,
+                               float gain, float rate) {
+    const float steps[2] = {kq_delta_step(value.value[0], recalled.value[0], gain, rate),
+                            kq_delta_step(value.value[1], recalled.value[1], gain, rate)};
+    KQ_EACH_ELEMENT(i, size) KQ_STATE_ELEMENT(rows, i) = kq_fma(steps[i % 2], KQ_CHAIN_ELEMENT(key, i), KQ_STATE_ELEMENT(rows, i));
+}
+
+/* What a token needs besides its vectors. `fold` is the gain to fold into the state first, or 1 for none. */
+typedef struct __attribute__((aligned(16))) {
+    float fold, gain, rate, output_gain;
+} kq_delta_scalars;
+
+KQ_INLINE kq_delta_scalars kq_scalars_of(float decayed_gain, float beta, int size) {
+    const bool folds = decayed_gain < KQ_LEAST_GAIN;
+    const float gain = folds ? 1 : decayed_gain;
+    const kq_delta_scalars scalars = {folds ? decayed_gain : 1, gain, kq_sigmoid(beta) / gain, gain * (1.0f / kq_scalar_sqrt((float)size))};
+    return scalars;
+}
 
 /* The lane's four consecutive channels of a head, or zeros past its end. */
 KQ_INLINE kq_float_quad kq_load_four(const float *vector, int size) {
