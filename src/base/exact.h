@@ -26,9 +26,20 @@ KQ_INLINE kq_float_lane kq_exp(kq_float_lane x) {
     return kq_fma(p, r, KQ_SPLAT(1)) * kq_power_of_biased(biased);
 }
 
+/* The correctly rounded 1 / x, for x from 2^-125 to 2^125.9. In that range NVIDIA's own sequence needs no branch. */
+KQ_INLINE kq_float_lane kq_reciprocal(kq_float_lane x) {
+#ifdef __CUDACC__
+    float estimate;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
+    return kq_fma(estimate, -kq_fma(x, estimate, -1), estimate);
+#else
+    return 1.0f / x;
+#endif
+}
+
 /* `x * 0` carries a NaN or an infinity through kq_exp's clamp, so that it reaches the logits and is reported. */
-KQ_INLINE kq_float_lane kq_sigmoid(kq_float_lane x) { return 1.0f / (1.0f + kq_exp(-x)) + x * 0.0f; }
-KQ_INLINE kq_float_lane kq_silu(kq_float_lane x) { return x / (1.0f + kq_exp(-x)); }
+KQ_INLINE kq_float_lane kq_sigmoid(kq_float_lane x) { return kq_reciprocal(1.0f + kq_exp(-x)) + x * 0.0f; }
+KQ_INLINE kq_float_lane kq_silu(kq_float_lane x) { return x * kq_reciprocal(1.0f + kq_exp(-x)); }
 
 /* ln(1 + e^x) = max(x, 0) + 2 atanh(t / (2 + t)), with t = e^-|x|. */
 KQ_INLINE kq_float_lane kq_softplus(kq_float_lane x) {

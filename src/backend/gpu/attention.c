@@ -105,7 +105,8 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
     carve(op, queue->limits, &(kq_carving){queue->workspace}, &args);
     const choice chosen = choose(queue, &args);
     KQ_TRY(
-        kq_gpu_launch(queue, KQ_KERNEL_attention_prepare, args.tokens * args.kv_heads, KQ_ATTENTION_THREADS, 0, &args));
+        kq_gpu_launch(queue, KQ_KERNEL_attention_prepare, args.tokens * args.kv_heads,
+ KQ_MIN((args.sharing + 2) * KQ_WARP, KQ_ATTENTION_THREADS), 0, &args));
     KQ_TRY(kq_gpu_launch(queue, chosen.kernel, chosen.blocks, KQ_ATTENTION_THREADS, chosen.shared_bytes, &args));
     if (!args.part_spans) return KQ_OK;
     const int slices = args.tokens * op->heads * (op->head_size / KQ_MERGE_CHANNELS);

@@ -8,8 +8,10 @@ typedef struct {
     int32_t scores[ROWS][KQ_SPAN + 8];
     uint8_t weights[2][ROWS][KQ_SPAN + 64]; /* high bytes, low bytes */
     float units[2][KQ_SPAN];                /* of keys, of values */
+    float spare[KQ_ATTENTION_THREADS / KQ_WARP][KQ_SPAN];
+    kq_softmax group[ROWS];
     kq_merge_factors factors[ROWS];
-    float sums[ROWS];
+    
 } block_memory;
 
 typedef struct {
@@ -91,46 +93,70 @@ KQ_INLINE void load_values(const block_work *work, const uint8_t *span, operand 
             values[i] = load_operand(span + (size_t)2 * plane, plane, first_channel(i / 2), i % 2 * 64, KQ_SPAN);
 }
 
-/* Eight lanes take a row, and turn its scores into weights. */
-KQ_INLINE int own_row(void) { return kq_thread() / KQ_SPAN_LANES; }
+/* A warp turns rows w, 8 + w and so on from scores into weights. Rows past the tile's end are left as they are: they
+ * reach only results that nobody stores. */
+KQ_INLINE int own_row(int row_group) { return 8 * row_group + kq_warp_id(); }
 
-KQ_INLINE float own_logit_unit(const block_work *work) {
-    return work->args->logit_units[work->first_row + KQ_MIN(own_row(), work->tile.rows - 1)];
+/* Lane i has the logit unit and the visible positions of row i. */
+typedef struct {
+    float logit_unit;
+    int visible;
+} row_facts;
+
+KQ_INLINE row_facts load_row_facts(const block_work *work) {
+    const row_facts facts = {work->args->logit_units[work->first_row + KQ_MIN(kq_lane_id(), work->tile.rows - 1)],
+                             kq_visible(work->args, &work->tile, kq_lane_id())};
+    return facts;
 }
 
-KQ_INLINE kq_attention_part weigh(const block_work *work, int span, float logit_unit) {
-    enum { EACH = KQ_SPAN / KQ_SPAN_LANES };
+KQ_INLINE float warp_max(float x) {
+    const uint32_t key = kq_warp_max(kq_bits_of(x) ^ ((uint32_t)((int32_t)kq_bits_of(x) >> 31) | 0x80000000u));
+    return kq_float_of(key ^ ((uint32_t)((int32_t)~key >> 31) | 0x80000000u));
+}
+
+/* A lane takes four neighbouring positions. The sums, whose order is by position mod 8, go through shared memory. */
+KQ_INLINE kq_attention_part weigh(const block_work *work, int span, int row, row_facts facts) {
     block_memory *shared = work->shared;
-    const int row = own_row(), first = kq_thread() % KQ_SPAN_LANES;
-    const int seen = kq_visible(work->args, &work->tile, row) - span * KQ_SPAN - first;
-    float weight[EACH], top = -kq_float_of(KQ_INFINITY_BITS), largest = 0, exp_sum = 0, weight_sum = 0;
+    const int lane = kq_lane_id(), seen = kq_shuffle_int(facts.visible, row) - span * KQ_SPAN - 4 * lane;
+    const float logit_unit = kq_shuffle_float(facts.logit_unit, row);
+    const kq_quad scores = ((const kq_quad *)shared->scores[row])[lane];
+    const kq_float_quad key_units = ((const kq_float_quad *)shared->units[0])[lane];
+    const kq_float_quad value_units = ((const kq_float_quad *)shared->units[1])[lane];
+    kq_float_quad exps, weights;
+    float top = -kq_float_of(KQ_INFINITY_BITS), largest = 0;
     KQ_UNROLL
-    for (int i = 0; i < EACH; i++) {
-        weight[i] = (float)shared->scores[row][first + 8 * i] * shared->units[0][first + 8 * i];
-        if (8 * i < seen) top = kq_max(weight[i], top);
+    for (int i = 0; i < 4; i++) {
+        weights.value[i] = (float)(int32_t)scores.word[i] * key_units.value[i];
+        if (i < seen) top = kq_max(weights.value[i], top);
     }
-    const float max = kq_span_max(kq_lanes_max(top, KQ_SPAN_LANES), logit_unit);
+    const float max = kq_span_max(warp_max(top), logit_unit);
     KQ_UNROLL
-    for (int i = 0; i < EACH; i++) {
-        const float e = 8 * i < seen ? kq_softmax_exp2(kq_fma(weight[i], logit_unit, -max)) : 0;
-        weight[i] = 8 * i < seen ? e * shared->units[1][first + 8 * i] : 0;
-        largest = kq_max(weight[i], largest), exp_sum += e, weight_sum += weight[i];
+    for (int i = 0; i < 4; i++) {
+        exps.value[i] = i < seen ? kq_softmax_exp2(kq_fma(weights.value[i], logit_unit, -max)) : 0;
+        weights.value[i] = i < seen ? exps.value[i] * value_units.value[i] : 0;
+        largest = kq_max(weights.value[i], largest);
     }
-    const kq_attention_part part = {
-        max, kq_tree_sum(exp_sum, KQ_SPAN_LANES),
-        kq_weight_unit(kq_lanes_max(largest, KQ_SPAN_LANES), kq_tree_sum(weight_sum, KQ_SPAN_LANES))};
-    const float inverse = 1.0f / part.unit;
+    ((kq_float_quad *)shared->scores[row])[lane] = exps;
+    ((kq_float_quad *)shared->spare[kq_warp_id()])[lane] = weights;
+    kq_sync_warp();
+    const float *addends = (lane & 8 ? shared->spare[kq_warp_id()] : (const float *)shared->scores[row]) + lane % KQ_SPAN_LANES;
+    float sum = 0;
     KQ_UNROLL
-    for (int i = 0; i < EACH; i++) {
-        const uint32_t code = kq_weight_code(weight[i], inverse);
-        const int column = kq_value_column(first) + kq_value_column(8 * i);
-        shared->weights[0][row][column] = (uint8_t)(code >> 8), shared->weights[1][row][column] = (uint8_t)code;
+    for (int i = 0; i < KQ_SPAN; i += KQ_SPAN_LANES) sum += addends[i];
+    sum = kq_tree_sum(sum, KQ_SPAN_LANES);
+    const kq_attention_part part = {max, kq_shuffle_float(sum, 0),
+                                    kq_weight_unit(kq_float_of(kq_warp_max(kq_bits_of(largest))), kq_shuffle_float(sum, 8))};
+    const float inverse = kq_reciprocal(part.unit);
+    KQ_UNROLL
+    for (int i = 0; i < 4; i += 2) {
+        const uint32_t pair = kq_permute(kq_weight_code(weights.value[i], inverse), kq_weight_code(weights.value[i + 1], inverse), 0x5140);
+        const int column = kq_value_column(4 * lane + i);
+        *(uint16_t *)&shared->weights[0][row][column] = (uint16_t)(pair >> 16);
+        *(uint16_t *)&shared->weights[1][row][column] = (uint16_t)pair;
     }
+    kq_sync_warp();
     return part;
 }
-
-/* Rows are multiplied in whole groups of eight, so those of a group's warps all take part. */
-KQ_INLINE bool warp_weighs(const block_work *work) { return kq_warp_id() / 2 * 8 < work->tile.rows; }
 
 KQ_INLINE void apply_weights(const block_work *work, const operand values[2], int row_group, float dots[4]) {
     const int row = 8 * row_group + kq_lane_id() / 4, t = kq_lane_id() % 4;
@@ -155,11 +181,6 @@ KQ_INLINE int result_channel(int part, int i) { return first_channel(part) + kq_
 
 KQ_INLINE size_t part_index(const block_work *work, int row, int part) {
     return (work->first_row + row) * work->args->row_parts + part;
-}
-
-KQ_INLINE void store_part(const block_work *work, int index, kq_attention_part part) {
-    if (kq_thread() % KQ_SPAN_LANES == 0 && own_row() < work->tile.rows)
-        work->args->parts[part_index(work, own_row(), index)] = part;
 }
 
 KQ_INLINE void store_values(const block_work *work, int index, int part, int row_group, const float four[4]) {
@@ -192,14 +213,20 @@ KQ_KERNEL(kq_attend_spans, kq_attention_args, KQ_ATTENTION_THREADS, 2) {
         if (index >= visible_spans(&work)) continue;
         const uint8_t *span = kq_span_at(args, work.tile.run.slot, work.kv_head, index);
         operand cached[4];
-        if ((index + 1) * KQ_SPAN > work.tile.run.position) kq_await_previous(); /* older spans are not being written */
+        const bool growing = (index + 1) * KQ_SPAN > work.tile.run.position; /* older spans are not being written */
+        if (item == kq_block() && (growing || items <= kq_blocks()) && kq_lane_id() == 0)
+            kq_prefetch(span + (size_t)kq_warp_id() * (kq_span_bytes(args->head_size) / 8), kq_span_bytes(args->head_size) / 8);
+        if (growing) kq_await_previous();
         load_keys(&work, span, cached);
         kq_await_previous();
-        const float logit_unit = own_logit_unit(&work);
+        const row_facts facts = load_row_facts(&work);
         score(&work, cached);
         load_values(&work, span, cached);
         kq_sync_block();
-        if (warp_weighs(&work)) store_part(&work, index, weigh(&work, index, logit_unit));
+        for (int row = own_row(0); row < work.tile.rows; row += 8) {
+            const kq_attention_part part = weigh(&work, index, row, facts);
+            if (kq_lane_id() == 0) args->parts[part_index(&work, row, index)] = part;
+        }
         kq_sync_block();
         EACH_RESULT(&work, part, row_group) {
             float dots[4];
@@ -210,8 +237,8 @@ KQ_KERNEL(kq_attend_spans, kq_attention_args, KQ_ATTENTION_THREADS, 2) {
     kq_await_previous();
 }
 
-KQ_INLINE void add_group(const block_work *work, int first_span, int end_span, float logit_unit, kq_softmax *softmax,
-                         weighted_values *sums) {
+KQ_INLINE void add_group(const block_work *work, int first_span, int end_span, row_facts facts, weighted_values *sums) {
+    kq_softmax softmax = {KQ_NO_MAX, 0}; /* lane i of a warp keeps row group i */
     for (int index = first_span; index < end_span; index++) {
         const uint8_t *span = kq_span_at(work->args, work->tile.run.slot, work->kv_head, index);
         operand cached[4];
@@ -219,13 +246,16 @@ KQ_INLINE void add_group(const block_work *work, int first_span, int end_span, f
         score(work, cached);
         load_values(work, span, cached);
         kq_sync_block();
-        if (warp_weighs(work)) {
-            const kq_attention_part part = weigh(work, index, logit_unit);
-            const kq_softmax own = {part.max, part.sum};
-            kq_merge_factors factors = kq_softmax_merge(softmax, own);
-            factors.part *= part.unit;
-            if (kq_thread() % KQ_SPAN_LANES == 0) work->shared->factors[own_row()] = factors;
+        kq_attention_part own = {KQ_NO_MAX, 0, 0};
+        for (int row_group = 0; own_row(row_group) < work->tile.rows; row_group++) {
+            const kq_attention_part part = weigh(work, index, own_row(row_group), facts);
+            if (kq_lane_id() == row_group) own = part;
         }
+        const kq_softmax added = {own.max, own.sum};
+        kq_merge_factors merged = kq_softmax_merge(&softmax, added);
+        merged.part *= own.unit;
+        if (kq_lane_id() < ROW_GROUPS)
+            work->shared->factors[own_row(kq_lane_id())] = merged, work->shared->group[own_row(kq_lane_id())] = softmax;
         kq_sync_block();
         EACH_RESULT(work, part, row_group) {
             float dots[4], *four = sums->value[part][row_group];
@@ -239,6 +269,34 @@ KQ_INLINE void add_group(const block_work *work, int first_span, int end_span, f
     }
 }
 
+/* Lane i has row i's `sum` and `logit_unit`. The values pass through shared memory, eight rows at a time, so that a warp
+ * finishes a whole row. */
+KQ_INLINE void finish_rows(const block_work *work, const weighted_values *totals, float sum, float logit_unit) {
+    enum { PITCH = KQ_MAX_HEAD_SIZE + 4, EACH = KQ_MAX_HEAD_SIZE / KQ_WARP };
+    const kq_attention_args *args = work->args;
+    float *staged = (float *)work->shared->scores;
+    KQ_UNROLL
+    for (int row_group = 0; row_group < ROW_GROUPS; row_group++) {
+        const int row = KQ_MIN(own_row(row_group), work->tile.rows - 1);
+        const kq_row_ends ends = kq_ends_of(args, work->kv_head, work->tile.run.first, work->tile.first + row);
+        float gates[EACH];
+        KQ_UNROLL
+        for (int i = 0; i < EACH; i++) gates[i] = kq_gate_at(ends, KQ_MIN(i * KQ_WARP + kq_lane_id(), args->head_size - 1));
+        const float row_sum = kq_shuffle_float(sum, row), row_unit = kq_shuffle_float(logit_unit, row);
+        kq_sync_block();
+        KQ_UNROLL
+        for (int i = 0; i < 4 * PART_CHANNELS; i++)
+            staged[result_row(0, i % 4) * PITCH + result_channel(i / 4, i % 4)] = totals->value[i / 4][row_group][i % 4];
+        kq_sync_block();
+        KQ_UNROLL
+        for (int i = 0; i < EACH; i++) {
+            const int channel = i * KQ_WARP + kq_lane_id();
+            const float output = kq_gated_output(args, gates[i], staged[kq_warp_id() * PITCH + channel], row_sum, row_unit);
+            if (row == own_row(row_group) && channel < args->head_size) ends.output[channel] = output;
+        }
+    }
+}
+
 /* A block takes one group of spans as a part or, if the work is not split, all of them to the end. */
 KQ_KERNEL(kq_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
     enum { GROUP_SPANS = KQ_SPAN_GROUP / KQ_SPAN };
@@ -248,23 +306,23 @@ KQ_KERNEL(kq_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
     const int tiles = args->row_tiles * args->kv_heads, index = kq_block() / tiles;
     const block_work work = find_work(args, &shared, tiles - 1 - kq_block() % tiles);
     const int spans = visible_spans(&work);
-    const float logit_unit = own_logit_unit(&work);
-    kq_softmax total = {KQ_NO_MAX, 0};
+    const row_facts facts = load_row_facts(&work);
+    kq_softmax total = {KQ_NO_MAX, 0}; /* lane i keeps row i */
     weighted_values totals = {{{{0}}}};
     for (int first = index * GROUP_SPANS; first < spans; first += GROUP_SPANS) {
-        kq_softmax group = {KQ_NO_MAX, 0};
         weighted_values sums = {{{{0}}}};
-        add_group(&work, first, KQ_MIN(first + GROUP_SPANS, spans), logit_unit, &group, &sums);
+        add_group(&work, first, KQ_MIN(first + GROUP_SPANS, spans), facts, &sums);
+        const kq_softmax group = shared.group[kq_lane_id()];
         if (args->part_spans) {
             const kq_attention_part whole = {group.max, group.sum, 1};
-            store_part(&work, index, whole);
+            if (kq_thread() < work.tile.rows) args->parts[part_index(&work, kq_thread(), index)] = whole;
             EACH_RESULT(&work, part, row_group)
             store_values(&work, index, part, row_group, sums.value[part][row_group]);
             return;
         }
         const kq_merge_factors own = kq_softmax_merge(&total, group);
         kq_sync_block();
-        if (kq_thread() % KQ_SPAN_LANES == 0) shared.factors[own_row()] = own, shared.sums[own_row()] = total.sum;
+        if (kq_thread() < ROWS) shared.factors[kq_thread()] = own;
         kq_sync_block();
         EACH_RESULT(&work, part, row_group) {
             KQ_UNROLL
@@ -275,15 +333,5 @@ KQ_KERNEL(kq_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
             }
         }
     }
-    if (args->part_spans) return;
-    EACH_RESULT(&work, part, row_group) {
-        KQ_UNROLL
-        for (int i = 0; i < 4; i++) {
-            const int row = result_row(row_group, i), channel = result_channel(part, i);
-            if (row >= work.tile.rows) continue;
-            const kq_row_ends ends = kq_ends_of(args, work.kv_head, work.tile.run.first, work.tile.first + row);
-            ends.output[channel] = kq_gated_output(args, kq_gate_at(ends, channel), totals.value[part][row_group][i],
-                                                   shared.sums[row], args->logit_units[work.first_row + row]);
-        }
-    }
+    if (!args->part_spans) finish_rows(&work, &totals, total.sum, facts.logit_unit);
 }

@@ -16,13 +16,12 @@ KQ_INLINE void rotate(const kq_attention_args *args, const kq_float_pair *angles
     kq_sync_warp();
     KQ_UNROLL
     for (int i = 0; i < 8; i++) {
-        const int channel = first + i;
-        if (channel >= 2 * pairs) break;
+        const int channel = KQ_MIN(first + i, 2 * pairs - 1);
         const bool second = args->rope_adjacent ? i % 2 : channel >= pairs;
         const int pair = args->rope_adjacent ? channel / 2 : channel - second * pairs;
         const float own = x->value[i] * angles[pair].value[0];
         const float other = spare[args->rope_adjacent ? channel ^ 1 : pair + !second * pairs] * angles[pair].value[1];
-        x->value[i] = second ? other + own : own - other;
+        if (first + i < 2 * pairs) x->value[i] = second ? other + own : own - other;
     }
     kq_sync_warp();
 }
@@ -35,8 +34,13 @@ KQ_INLINE float quantize(role which, const kq_eight *x, kq_pair *high, kq_pair *
     for (int i = 0; i < 8; i++) largest = KQ_MAX(largest, kq_magnitude_bits(x->value[i]));
     const float peak = kq_float_of(kq_warp_max(largest));
     const float unit = which == VALUE ? kq_value_unit(peak) : kq_query_key_unit(peak, squares);
+    const float inverse = kq_reciprocal(unit);
     KQ_UNROLL
-    for (int i = 0; i < 8; i++) code[i] = kq_is_finite(squares) ? kq_bits_of(x->value[i] / unit + KQ_ROUNDER) : 0;
+    for (int i = 0; i < 8; i++) {
+        /* One correction gives the rounded quotient wherever it is large enough to matter. */
+        const float estimate = x->value[i] * inverse, quotient = kq_fma(kq_fma(-estimate, unit, x->value[i]), inverse, estimate);
+        code[i] = kq_is_finite(squares) ? kq_bits_of(quotient + KQ_ROUNDER) : 0;
+    }
     KQ_UNROLL
     for (size_t i = 0; i < 2; i++) kq_split_bytes(code + 4 * i, &high->word[i], &low->word[i]);
     return kq_is_finite(squares) ? unit : kq_float_of(KQ_NAN_BITS);
@@ -60,20 +64,34 @@ KQ_INLINE void append(const kq_attention_args *args, role which, uint8_t *span, 
     }
 }
 
-KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
+KQ_INLINE role role_of(const kq_attention_args *args, int vector) {
+    return vector < args->sharing ? QUERY : vector == args->sharing ? KEY : VALUE;
+}
+
+typedef struct {
+    kq_eight norm, balance;
+} vector_weights;
+
+KQ_INLINE vector_weights load_weights(const kq_attention_args *args, int kv_head, int vector) {
+    vector_weights weights = {{{0}}, {{0}}};
+    if (args->query_norm) weights.norm = load(args, role_of(args, vector) == QUERY ? args->query_norm : args->key_norm, 0);
+    if (args->balance) weights.balance = load(args, args->balance, kv_head);
+    return weights;
+}
+
+KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 4) {
     KQ_SHARED kq_float_pair angles[KQ_MAX_HEAD_SIZE / 2];
     KQ_SHARED float spare[KQ_ATTENTION_THREADS / KQ_WARP][KQ_MAX_HEAD_SIZE];
     KQ_SHARED int32_t not_finite;
     kq_release_next();
     const int token = kq_block() / args->kv_heads, kv_head = kq_block() % args->kv_heads, size = args->head_size;
     const kq_gpu_entry entry = *kq_step_entry(args->step, token);
-    const kq_eight none = {{0}}, balance = args->balance ? load(args, args->balance, kv_head) : none;
-    const kq_eight query_norm = args->query_norm ? load(args, args->query_norm, 0) : none;
-    const kq_eight key_norm = args->key_norm ? load(args, args->key_norm, 0) : none;
-    if (kq_thread() < args->rope_pairs) {
-        const uint32_t phase = (uint32_t)entry.position * args->rope_steps[kq_thread()];
+    /* The warp's first vector's weights can be loaded early. */
+    vector_weights weights = load_weights(args, kv_head, kq_warp_id());
+    for (int pair = kq_thread(); pair < args->rope_pairs; pair += kq_threads()) {
+ const uint32_t phase = (uint32_t)entry.position * args->rope_steps[pair];
         const kq_float_pair angle = {{kq_cosine(phase) * args->rope_gain, kq_sine(phase) * args->rope_gain}};
-        angles[kq_thread()] = angle;
+        angles[pair] = angle;
     }
     if (kq_thread() == 0) not_finite = 0;
     kq_sync_block();
@@ -81,7 +99,8 @@ KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
 
     const size_t first_row = kq_row_index(args, kv_head, token, 0);
     for (int vector = kq_warp_id(); vector < args->sharing + 2; vector += kq_warps()) {
-        const role which = vector < args->sharing ? QUERY : vector == args->sharing ? KEY : VALUE;
+        const role which = role_of(args, vector);
+        if (vector >= kq_warps()) weights = load_weights(args, kv_head, vector);
         const kq_gpu_rows rows = which == QUERY ? args->query : which == KEY ? args->key : args->value;
         kq_eight x = load(args, kq_row(rows, (size_t)token),
                           which == QUERY ? (kv_head * args->sharing + vector) << args->gated : kv_head);
@@ -89,14 +108,14 @@ KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
             const float factor = kq_rms_factor(kq_sum_of_squares(x.value, 8), size, args->epsilon);
             KQ_UNROLL
             for (int i = 0; i < 8; i++)
-                x.value[i] = x.value[i] * factor * (which == QUERY ? query_norm.value[i] : key_norm.value[i]);
+                x.value[i] = x.value[i] * factor * weights.norm.value[i];
         }
-        if (which != VALUE) rotate(args, angles, spare[kq_warp_id()], &x);
+        if (which != VALUE && args->rope_pairs) rotate(args, angles, spare[kq_warp_id()], &x);
         KQ_UNROLL
         for (int i = 0; i < 8; i++) {
             /* The reciprocal of a power of two is a subtraction of exponents. */
-            const float inverse = kq_float_of((254u << 23) - kq_bits_of(balance.value[i]));
-            if (which != VALUE && args->balance) x.value[i] *= which == QUERY ? balance.value[i] : inverse;
+            const float inverse = kq_float_of((254u << 23) - kq_bits_of(weights.balance.value[i]));
+            if (which != VALUE && args->balance) x.value[i] *= which == QUERY ? weights.balance.value[i] : inverse;
         }
 
         kq_pair high, low;

@@ -64,8 +64,8 @@ KQ_INLINE float kq_gate_at(kq_row_ends ends, int channel) { return ends.gate ? e
 
 KQ_INLINE float kq_gated_output(const kq_attention_args *args, float gate, float weighted, float sum,
                                 float logit_unit) {
-    const float output = kq_attention_finish(weighted, sum, logit_unit);
-    return args->gated ? output * kq_sigmoid(gate) : output;
+    const float opening = kq_sigmoid(gate); /* computed either way, so that a loop of these has no branch */
+    return kq_attention_finish(weighted, sum, logit_unit) * (args->gated ? opening : 1);
 }
 
 /* The low 16 bits of four words, as a word of high bytes and a word of low bytes. */

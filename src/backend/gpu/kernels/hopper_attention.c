@@ -121,7 +121,7 @@ KQ_INLINE void weigh(const int *scores, const float *units, const float logit_un
         parts[row].sum = kq_tree_sum(exp_sums[2 * row] + exp_sums[2 * row + 1], 4);
         parts[row].unit = kq_weight_unit(kq_lanes_max(largest[row], 4),
                                          kq_tree_sum(weight_sums[2 * row] + weight_sums[2 * row + 1], 4));
-        inverse[row] = 1.0f / parts[row].unit;
+        inverse[row] = kq_reciprocal(parts[row].unit);
     }
     KQ_UNROLL
     for (int word = 0; word < SUMS / 4; word++) {
@@ -163,7 +163,11 @@ KQ_INLINE void merge_row(const kq_attention_args *args, kq_row_ends ends, kq_att
         for (int i = 0; i < 2 * AT_ONCE; i++) {
             float *value = &pairs[i / 2].value[i % 2];
             *value = kq_fma(weighted[4 * (first + i / 2) + i % 2], factors.part, *value * factors.old);
-            if (done) *value = kq_gated_output(args, gates[i / 2].value[i % 2], *value, total.sum, logit_unit);
+            }
+        if (done) {
+            KQ_UNROLL
+            for (int i = 0; i < 2 * AT_ONCE; i++)
+                pairs[i / 2].value[i % 2] = kq_gated_output(args, gates[i / 2].value[i % 2], pairs[i / 2].value[i % 2], total.sum, logit_unit);
         }
         KQ_UNROLL
         for (size_t i = 0; i < AT_ONCE; i++) output[4 * i] = pairs[i];
