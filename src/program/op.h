@@ -89,9 +89,9 @@ typedef struct {
     const kq_value *alpha, *beta; /* [value_heads] */
     const kq_value *output;       /* [value_heads][head_size] */
     int key_heads, value_heads, head_size;
-    const kq_vector *filter;                   /* [channel][KQ_CONV_TAPS], the current token's tap last */
+    const kq_vector *filter;                  /* [channel][KQ_CONV_TAPS], the current token's tap last */
     const kq_vector *decay_rate, *alpha_bias; /* [value_heads] */
-    const kq_vector *norm;                     /* [head_size] */
+    const kq_vector *norm;                    /* [head_size] */
     float epsilon;
 } kq_delta_op;
 
@@ -153,6 +153,9 @@ typedef struct {
 typedef struct {
     int32_t slot, position; /* of the sequence's memory; of the run's first token */
     int32_t first, count;   /* rows of the batch */
+    /* The last `tentative` tokens, fewer than `count`, get their results but are not remembered: the sequence's next
+     * run starts at the first of them. A recurrent state could not be rewound otherwise. */
+    int32_t tentative;
 } kq_run;
 
 /* One step's work, on the host. The runs cover the tokens in order, and no slot has two. */

@@ -125,6 +125,7 @@ static void describe_step(const kq_batch *batch, prepared *own) {
             kq_gpu_entry *entry = own->entries + run.first + i;
             entry->id = batch->ids ? batch->ids[run.first + i] : 0, entry->slot = run.slot,
             entry->position = run.position + i;
+            entry->kept_after = run.count - run.tentative - 1 - i;
         }
         own->step.last_position = KQ_MAX(own->step.last_position, run.position + run.count - 1);
     }

@@ -6,6 +6,7 @@
 /* Entry i describes token i, output i and run i, as far as each exists. */
 typedef struct {
     int32_t id, slot, position;
+    int32_t kept_after; /* the later tokens of its run that are remembered; negative if it is not itself */
     int32_t output_token;
     kq_run run;
 } kq_gpu_entry;

@@ -12,7 +12,7 @@ size_t kq_ref_delta_memory(const kq_delta_op *op) {
     return (channels(op) * KQ_CONV_TAPS + op->value_heads * head_floats(op)) * sizeof(float);
 }
 
-size_t kq_ref_delta_workspace(const kq_delta_op *op) { return channels(op) * sizeof(float); }
+size_t kq_ref_delta_workspace(const kq_delta_op *op) { return channels(op) * sizeof(float) + kq_ref_delta_memory(op); }
 
 static void convolve(const kq_delta_op *op, const float *input, float *history, float *mixed) {
     for (size_t c = 0; c < channels(op); c++, history += KQ_CONV_TAPS) {
@@ -69,6 +69,10 @@ void kq_ref_delta(const kq_op *whole, const kq_batch *batch, void *workspace) {
             for (int head = 0; head < op->value_heads; head++) heads[head * head_floats(op)] = 1;
         }
         for (int token = run->first; token < run->first + run->count; token++) {
+            if (token == run->first + run->count - run->tentative) { /* go on in a copy */
+                history = memcpy((float *)workspace + channels(op), history, kq_ref_delta_memory(op));
+                heads = history + channels(op) * KQ_CONV_TAPS;
+            }
             convolve(op, kq_ref_row(op->qkv, (size_t)token), history, workspace);
             for (int head = 0; head < op->value_heads; head++)
                 step_head(op, (size_t)token, (size_t)head, workspace, heads + head * head_floats(op));

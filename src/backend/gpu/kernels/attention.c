@@ -11,7 +11,7 @@ typedef struct {
     float spare[KQ_ATTENTION_THREADS / KQ_WARP][KQ_SPAN];
     kq_softmax group[ROWS];
     kq_merge_factors factors[ROWS];
-    
+
 } block_memory;
 
 typedef struct {
@@ -139,17 +139,20 @@ KQ_INLINE kq_attention_part weigh(const block_work *work, int span, int row, row
     ((kq_float_quad *)shared->scores[row])[lane] = exps;
     ((kq_float_quad *)shared->spare[kq_warp_id()])[lane] = weights;
     kq_sync_warp();
-    const float *addends = (lane & 8 ? shared->spare[kq_warp_id()] : (const float *)shared->scores[row]) + lane % KQ_SPAN_LANES;
+    const float *addends =
+        (lane & 8 ? shared->spare[kq_warp_id()] : (const float *)shared->scores[row]) + lane % KQ_SPAN_LANES;
     float sum = 0;
     KQ_UNROLL
     for (int i = 0; i < KQ_SPAN; i += KQ_SPAN_LANES) sum += addends[i];
     sum = kq_tree_sum(sum, KQ_SPAN_LANES);
-    const kq_attention_part part = {max, kq_shuffle_float(sum, 0),
-                                    kq_weight_unit(kq_float_of(kq_warp_max(kq_bits_of(largest))), kq_shuffle_float(sum, 8))};
+    const kq_attention_part part = {
+        max, kq_shuffle_float(sum, 0),
+        kq_weight_unit(kq_float_of(kq_warp_max(kq_bits_of(largest))), kq_shuffle_float(sum, 8))};
     const float inverse = kq_reciprocal(part.unit);
     KQ_UNROLL
     for (int i = 0; i < 4; i += 2) {
-        const uint32_t pair = kq_permute(kq_weight_code(weights.value[i], inverse), kq_weight_code(weights.value[i + 1], inverse), 0x5140);
+        const uint32_t pair = kq_permute(kq_weight_code(weights.value[i], inverse),
+                                         kq_weight_code(weights.value[i + 1], inverse), 0x5140);
         const int column = kq_value_column(4 * lane + i);
         *(uint16_t *)&shared->weights[0][row][column] = (uint16_t)(pair >> 16);
         *(uint16_t *)&shared->weights[1][row][column] = (uint16_t)pair;
@@ -215,7 +218,8 @@ KQ_KERNEL(kq_attend_spans, kq_attention_args, KQ_ATTENTION_THREADS, 2) {
         operand cached[4];
         const bool growing = (index + 1) * KQ_SPAN > work.tile.run.position; /* older spans are not being written */
         if (item == kq_block() && (growing || items <= kq_blocks()) && kq_lane_id() == 0)
-            kq_prefetch(span + (size_t)kq_warp_id() * (kq_span_bytes(args->head_size) / 8), kq_span_bytes(args->head_size) / 8);
+            kq_prefetch(span + (size_t)kq_warp_id() * (kq_span_bytes(args->head_size) / 8),
+                        kq_span_bytes(args->head_size) / 8);
         if (growing) kq_await_previous();
         load_keys(&work, span, cached);
         kq_await_previous();
@@ -269,8 +273,8 @@ KQ_INLINE void add_group(const block_work *work, int first_span, int end_span, r
     }
 }
 
-/* Lane i has row i's `sum` and `logit_unit`. The values pass through shared memory, eight rows at a time, so that a warp
- * finishes a whole row. */
+/* Lane i has row i's `sum` and `logit_unit`. The values pass through shared memory, eight rows at a time, so that a
+ * warp finishes a whole row. */
 KQ_INLINE void finish_rows(const block_work *work, const weighted_values *totals, float sum, float logit_unit) {
     enum { PITCH = KQ_MAX_HEAD_SIZE + 4, EACH = KQ_MAX_HEAD_SIZE / KQ_WARP };
     const kq_attention_args *args = work->args;
@@ -281,17 +285,20 @@ KQ_INLINE void finish_rows(const block_work *work, const weighted_values *totals
         const kq_row_ends ends = kq_ends_of(args, work->kv_head, work->tile.run.first, work->tile.first + row);
         float gates[EACH];
         KQ_UNROLL
-        for (int i = 0; i < EACH; i++) gates[i] = kq_gate_at(ends, KQ_MIN(i * KQ_WARP + kq_lane_id(), args->head_size - 1));
+        for (int i = 0; i < EACH; i++)
+            gates[i] = kq_gate_at(ends, KQ_MIN(i * KQ_WARP + kq_lane_id(), args->head_size - 1));
         const float row_sum = kq_shuffle_float(sum, row), row_unit = kq_shuffle_float(logit_unit, row);
         kq_sync_block();
         KQ_UNROLL
         for (int i = 0; i < 4 * PART_CHANNELS; i++)
-            staged[result_row(0, i % 4) * PITCH + result_channel(i / 4, i % 4)] = totals->value[i / 4][row_group][i % 4];
+            staged[result_row(0, i % 4) * PITCH + result_channel(i / 4, i % 4)] =
+                totals->value[i / 4][row_group][i % 4];
         kq_sync_block();
         KQ_UNROLL
         for (int i = 0; i < EACH; i++) {
             const int channel = i * KQ_WARP + kq_lane_id();
-            const float output = kq_gated_output(args, gates[i], staged[kq_warp_id() * PITCH + channel], row_sum, row_unit);
+            const float output =
+                kq_gated_output(args, gates[i], staged[kq_warp_id() * PITCH + channel], row_sum, row_unit);
             if (row == own_row(row_group) && channel < args->head_size) ends.output[channel] = output;
         }
     }

@@ -38,7 +38,8 @@ KQ_INLINE float quantize(role which, const kq_eight *x, kq_pair *high, kq_pair *
     KQ_UNROLL
     for (int i = 0; i < 8; i++) {
         /* One correction gives the rounded quotient wherever it is large enough to matter. */
-        const float estimate = x->value[i] * inverse, quotient = kq_fma(kq_fma(-estimate, unit, x->value[i]), inverse, estimate);
+        const float estimate = x->value[i] * inverse,
+                    quotient = kq_fma(kq_fma(-estimate, unit, x->value[i]), inverse, estimate);
         code[i] = kq_is_finite(squares) ? kq_bits_of(quotient + KQ_ROUNDER) : 0;
     }
     KQ_UNROLL
@@ -74,7 +75,8 @@ typedef struct {
 
 KQ_INLINE vector_weights load_weights(const kq_attention_args *args, int kv_head, int vector) {
     vector_weights weights = {{{0}}, {{0}}};
-    if (args->query_norm) weights.norm = load(args, role_of(args, vector) == QUERY ? args->query_norm : args->key_norm, 0);
+    if (args->query_norm)
+        weights.norm = load(args, role_of(args, vector) == QUERY ? args->query_norm : args->key_norm, 0);
     if (args->balance) weights.balance = load(args, args->balance, kv_head);
     return weights;
 }
@@ -89,7 +91,7 @@ KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 4) {
     /* The warp's first vector's weights can be loaded early. */
     vector_weights weights = load_weights(args, kv_head, kq_warp_id());
     for (int pair = kq_thread(); pair < args->rope_pairs; pair += kq_threads()) {
- const uint32_t phase = (uint32_t)entry.position * args->rope_steps[pair];
+        const uint32_t phase = (uint32_t)entry.position * args->rope_steps[pair];
         const kq_float_pair angle = {{kq_cosine(phase) * args->rope_gain, kq_sine(phase) * args->rope_gain}};
         angles[pair] = angle;
     }
@@ -107,8 +109,7 @@ KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 4) {
         if (which != VALUE && args->query_norm) {
             const float factor = kq_rms_factor(kq_sum_of_squares(x.value, 8), size, args->epsilon);
             KQ_UNROLL
-            for (int i = 0; i < 8; i++)
-                x.value[i] = x.value[i] * factor * weights.norm.value[i];
+            for (int i = 0; i < 8; i++) x.value[i] = x.value[i] * factor * weights.norm.value[i];
         }
         if (which != VALUE && args->rope_pairs) rotate(args, angles, spare[kq_warp_id()], &x);
         KQ_UNROLL

@@ -49,7 +49,8 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
     }
     const float gain = scalars.gain, rate = scalars.rate, output_gain = scalars.output_gain;
     if (scalars.fold != 1) kq_fold_state(&rows, size, scalars.fold);
-    kq_delta_update(&rows, size, &chains[1], *(const kq_float_pair *)&vectors[2][row], kq_whole_dots(&rows, size, &chains[1]), gain, rate);
+    kq_delta_update(&rows, size, &chains[1], *(const kq_float_pair *)&vectors[2][row],
+                    kq_whole_dots(&rows, size, &chains[1]), gain, rate);
     const kq_float_pair dots = kq_whole_dots(&rows, size, &chains[0]);
     const kq_float_pair outputs = {{dots.value[0] * output_gain, dots.value[1] * output_gain}};
     if (kq_lane_id() % KQ_DELTA_CHAINS == 0) *(kq_float_pair *)&vectors[3][row] = outputs;
@@ -123,7 +124,7 @@ KQ_KERNEL(kq_delta_finish, kq_delta_args, KQ_DELTA_THREADS, 1) {
     kq_store_four(output, size, kq_gated_norm(args, kq_load_four(output, size), norm, gate));
 
     const kq_gpu_entry *entry = kq_step_entry(args->step, token);
-    if (token + KQ_CONV_TAPS - 1 < args->tokens && entry[KQ_CONV_TAPS - 1].slot == entry->slot) return;
+    if (entry->kept_after < 0 || entry->kept_after >= KQ_CONV_TAPS - 1) return;
     for (int channel = head * size; channel < kq_delta_channels(args); channel += args->value_heads * size)
         kq_store_four(kq_delta_history(args, entry->slot, entry->position) + channel, size,
                       kq_load_four(kq_row(args->qkv, (size_t)token) + channel, size));

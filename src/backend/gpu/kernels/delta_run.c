@@ -18,22 +18,30 @@ typedef struct {
 /* Two of [query, key, value][token][channel], and then each warp's chains of its outputs: [token][lane][row]. */
 KQ_INLINE float *buffer_at(int size, int index) { return (float *)kq_shared() + (size_t)(index * 3 * CHUNK * size); }
 
-KQ_INLINE int chunk_tokens(const block_work *work, int chunk) { return KQ_MIN(CHUNK, work->run.count - chunk * CHUNK); }
+KQ_INLINE int kept_tokens(const block_work *work) { return work->run.count - work->run.tentative; }
+
+/* The tokens of the chunk that starts at token `done` of the run. One ends where the remembered tokens do. */
+KQ_INLINE int chunk_tokens(const block_work *work, int done) {
+    return KQ_MIN(CHUNK, (done < kept_tokens(work) ? kept_tokens(work) : work->run.count) - done);
+}
 
 KQ_INLINE void feed(const kq_delta_args *args, const block_work *work) {
     const int lane = kq_lane_id(), head = work->head, size = work->size;
-    float *kept_gain = kq_delta_gains(args, work->run.slot, head) + work->part, gain = work->run.position ? *kept_gain : 1;
+    float *kept_gain = kq_delta_gains(args, work->run.slot, head) + work->part,
+          gain = work->run.position ? *kept_gain : 1;
     const float bias = args->alpha_bias[head], decay_rate = args->decay_rate[head];
     kq_await_previous();
-    for (int chunk = 0; chunk * CHUNK < work->run.count; chunk++) {
-        const int tokens = chunk_tokens(work, chunk), first = work->run.first + chunk * CHUNK;
+    for (int chunk = 0, done = 0; done < work->run.count; chunk++) {
+        const int tokens = chunk_tokens(work, done), first = work->run.first + done;
         const size_t own = (size_t)first + KQ_MIN(lane, tokens - 1);
         const float alpha = kq_row(args->alpha, own)[head], beta = kq_row(args->beta, own)[head];
-        const int key_head = head % args->key_heads, sources[3] = {key_head, args->key_heads + key_head, 2 * args->key_heads + head};
+        const int key_head = head % args->key_heads,
+                  sources[3] = {key_head, args->key_heads + key_head, 2 * args->key_heads + head};
         KQ_UNROLL
         for (int kind = 0; kind < 3; kind++)
             kq_copy_start(work->shared->filled + chunk % 2, buffer_at(size, chunk % 2) + (size_t)(kind * CHUNK * size),
-                          args->mixed + ((size_t)sources[kind] * args->tokens + first) * size, tokens * size * 4, false);
+                          args->mixed + ((size_t)sources[kind] * args->tokens + first) * size, tokens * size * 4,
+                          false);
         const float decay = kq_decay(alpha, bias, decay_rate);
         float decayed = 1;
         KQ_UNROLL
@@ -44,8 +52,9 @@ KQ_INLINE void feed(const kq_delta_args *args, const block_work *work) {
         }
         if (lane < CHUNK + 2) work->shared->scalars[chunk % 2][lane] = kq_scalars_of(decayed, beta, size);
         kq_sync_block();
+        done += tokens;
+        if (lane == 0 && done == kept_tokens(work)) *kept_gain = gain;
     }
-    if (lane == 0) *kept_gain = gain;
 }
 
 typedef struct {
@@ -55,8 +64,9 @@ typedef struct {
 
 /* The next token's dots are started before this one's outputs, which then fill the wait for their sums. A fold has to
  * come between the two. */
-KQ_INLINE kq_float_pair take_token(carried *state, int size, const float *query_at, const kq_chain *key, const kq_chain *next_key,
-                                   kq_float_pair value, kq_delta_scalars scalars, float next_fold, bool folds) {
+KQ_INLINE kq_float_pair take_token(carried *state, int size, const float *query_at, const kq_chain *key,
+                                   const kq_chain *next_key, kq_float_pair value, kq_delta_scalars scalars,
+                                   float next_fold, bool folds) {
     kq_chain query;
     kq_load_chain(query_at, size, query.quad);
     kq_delta_update(&state->rows, size, key, value, state->recalled, scalars.gain, scalars.rate);
@@ -69,9 +79,11 @@ KQ_INLINE kq_float_pair take_token(carried *state, int size, const float *query_
     return outputs;
 }
 
-KQ_INLINE void take_chunk(const block_work *work, int chunk, int row, carried *state, kq_float_pair *chains) {
-    const int size = work->size, tokens = chunk_tokens(work, chunk);
-    const float *queries = buffer_at(size, chunk % 2), *keys = queries + (size_t)CHUNK * size, *values = keys + (CHUNK * size + row);
+KQ_INLINE void take_chunk(const block_work *work, int chunk, int tokens, int row, carried *state,
+                          kq_float_pair *chains) {
+    const int size = work->size;
+    const float *queries = buffer_at(size, chunk % 2), *keys = queries + (size_t)CHUNK * size,
+                *values = keys + (CHUNK * size + row);
     const kq_delta_scalars *scalars = work->shared->scalars[chunk % 2];
     kq_chain key[2];
     kq_load_chain(keys, size, key[0].quad);
@@ -90,20 +102,23 @@ KQ_INLINE void take_chunk(const block_work *work, int chunk, int row, carried *s
             kq_load_chain(keys + at + size, size, key[1 - i].quad);
             const kq_delta_scalars after = scalars[token + 2];
             const kq_float_pair next_value = *(const kq_float_pair *)(values + at + size);
-            chains[(size_t)token * KQ_WARP] = next.fold != 1 ? take_token(state, size, queries + at, &key[i], &key[1 - i], value, own, next.fold, true)
-                                                     : take_token(state, size, queries + at, &key[i], &key[1 - i], value, own, 1, false);
+            chains[(size_t)token * KQ_WARP] =
+                next.fold != 1
+                    ? take_token(state, size, queries + at, &key[i], &key[1 - i], value, own, next.fold, true)
+                    : take_token(state, size, queries + at, &key[i], &key[1 - i], value, own, 1, false);
             own = next, next = after, value = next_value;
         }
     }
 }
 
 /* Lane 4i + p adds up the chains of the warp's pair of rows p, for tokens i and 8 + i. */
-KQ_INLINE void store_outputs(const kq_delta_args *args, const block_work *work, int chunk, const kq_float_pair *chains) {
+KQ_INLINE void store_outputs(const kq_delta_args *args, const block_work *work, int chunk, int done,
+                             const kq_float_pair *chains) {
     const int pair = kq_lane_id() % 4, row = work->part * ROWS + kq_warp_id() * KQ_DELTA_WARP_ROWS + 2 * pair;
     KQ_UNROLL
     for (int first = 0; first < CHUNK; first += 8) {
         const int token = first + kq_lane_id() / 4;
-        if (token >= chunk_tokens(work, chunk)) continue;
+        if (token >= chunk_tokens(work, done)) continue;
         const kq_float_quad *quads = (const kq_float_quad *)(chains + (token * KQ_WARP + pair * KQ_DELTA_CHAINS));
         const kq_float_quad a = quads[0], b = quads[1], c = quads[2], d = quads[3];
         kq_float_pair outputs;
@@ -112,7 +127,8 @@ KQ_INLINE void store_outputs(const kq_delta_args *args, const block_work *work, 
             outputs.value[r] = (((a.value[r] + a.value[2 + r]) + (b.value[r] + b.value[2 + r])) +
                                 ((c.value[r] + c.value[2 + r]) + (d.value[r] + d.value[2 + r]))) *
                                work->shared->scalars[chunk % 2][token].output_gain;
-        *(kq_float_pair *)(kq_row(args->output, (size_t)work->run.first + (chunk * CHUNK + token)) + (work->head * work->size + row)) = outputs;
+        *(kq_float_pair *)(kq_row(args->output, (size_t)work->run.first + (done + token)) +
+                           (work->head * work->size + row)) = outputs;
     }
 }
 
@@ -132,15 +148,16 @@ KQ_INLINE void carry_run(const kq_delta_args *args, int size) {
     kq_float_pair *chains = (kq_float_pair *)buffer_at(size, 2) + (size_t)warp * CHUNK * KQ_WARP;
     carried state = {kq_load_state(kept, size, row, work.run.position == 0), {{0, 0}}};
     kq_await_previous();
-    for (int chunk = 0; chunk * CHUNK < work.run.count; chunk++) {
+    kq_release_next();
+    for (int chunk = 0, done = 0; done < work.run.count; chunk++) {
         kq_sync_block();
         kq_barrier_wait(shared.filled + chunk % 2, chunk / 2 % 2);
-        take_chunk(&work, chunk, row, &state, chains + kq_lane_id());
+        take_chunk(&work, chunk, chunk_tokens(&work, done), row, &state, chains + kq_lane_id());
         kq_sync_warp();
-        store_outputs(args, &work, chunk, chains);
+        store_outputs(args, &work, chunk, done, chains);
+        done += chunk_tokens(&work, done);
+        if (done == kept_tokens(&work)) kq_store_state(kept, size, row, &state.rows);
     }
-    kq_release_next();
-    kq_store_state(kept, size, row, &state.rows);
 }
 
 #define KERNEL(size) KQ_KERNEL(kq_delta_run_##size, kq_delta_args, KQ_DELTA_RUN_THREADS, 2)

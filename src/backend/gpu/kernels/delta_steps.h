@@ -74,7 +74,8 @@ KQ_INLINE void kq_fold_state(kq_state_rows *rows, int size, float gain) {
 /* The lane's chains of the two rows' dots with a vector. */
 KQ_INLINE kq_float_pair kq_chain_dots(const kq_state_rows *rows, int size, const kq_chain *vector) {
     kq_float_pair dots = {{0, 0}};
-    KQ_EACH_ELEMENT(i, size) dots.value[i % 2] = kq_fma(KQ_STATE_ELEMENT(rows, i), KQ_CHAIN_ELEMENT(vector, i), dots.value[i % 2]);
+    KQ_EACH_ELEMENT(i, size)
+    dots.value[i % 2] = kq_fma(KQ_STATE_ELEMENT(rows, i), KQ_CHAIN_ELEMENT(vector, i), dots.value[i % 2]);
     return dots;
 }
 
@@ -86,11 +87,12 @@ KQ_INLINE kq_float_pair kq_whole_dots(const kq_state_rows *rows, int size, const
 }
 
 /* `recalled` is the rows' whole dots with the key. */
-KQ_INLINE void kq_delta_update(kq_state_rows *rows, int size, const kq_chain *key, kq_float_pair value, kq_float_pair recalled,
-                               float gain, float rate) {
+KQ_INLINE void kq_delta_update(kq_state_rows *rows, int size, const kq_chain *key, kq_float_pair value,
+                               kq_float_pair recalled, float gain, float rate) {
     const float steps[2] = {kq_delta_step(value.value[0], recalled.value[0], gain, rate),
                             kq_delta_step(value.value[1], recalled.value[1], gain, rate)};
-    KQ_EACH_ELEMENT(i, size) KQ_STATE_ELEMENT(rows, i) = kq_fma(steps[i % 2], KQ_CHAIN_ELEMENT(key, i), KQ_STATE_ELEMENT(rows, i));
+    KQ_EACH_ELEMENT(i, size)
+    KQ_STATE_ELEMENT(rows, i) = kq_fma(steps[i % 2], KQ_CHAIN_ELEMENT(key, i), KQ_STATE_ELEMENT(rows, i));
 }
 
 /* What a token needs besides its vectors. `fold` is the gain to fold into the state first, or 1 for none. */
@@ -101,7 +103,8 @@ typedef struct __attribute__((aligned(16))) {
 KQ_INLINE kq_delta_scalars kq_scalars_of(float decayed_gain, float beta, int size) {
     const bool folds = decayed_gain < KQ_LEAST_GAIN;
     const float gain = folds ? 1 : decayed_gain;
-    const kq_delta_scalars scalars = {folds ? decayed_gain : 1, gain, kq_sigmoid(beta) / gain, gain * (1.0f / kq_scalar_sqrt((float)size))};
+    const kq_delta_scalars scalars = {folds ? decayed_gain : 1, gain, kq_sigmoid(beta) / gain,
+                                      gain * (1.0f / kq_scalar_sqrt((float)size))};
     return scalars;
 }
 

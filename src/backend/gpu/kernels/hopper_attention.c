@@ -163,11 +163,12 @@ KQ_INLINE void merge_row(const kq_attention_args *args, kq_row_ends ends, kq_att
         for (int i = 0; i < 2 * AT_ONCE; i++) {
             float *value = &pairs[i / 2].value[i % 2];
             *value = kq_fma(weighted[4 * (first + i / 2) + i % 2], factors.part, *value * factors.old);
-            }
+        }
         if (done) {
             KQ_UNROLL
             for (int i = 0; i < 2 * AT_ONCE; i++)
-                pairs[i / 2].value[i % 2] = kq_gated_output(args, gates[i / 2].value[i % 2], pairs[i / 2].value[i % 2], total.sum, logit_unit);
+                pairs[i / 2].value[i % 2] =
+                    kq_gated_output(args, gates[i / 2].value[i % 2], pairs[i / 2].value[i % 2], total.sum, logit_unit);
         }
         KQ_UNROLL
         for (size_t i = 0; i < AT_ONCE; i++) output[4 * i] = pairs[i];
