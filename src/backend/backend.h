@@ -25,6 +25,9 @@ typedef struct {
     kq_limits limits;
     void *workspace; /* the most that workspace_bytes asks for any op; it starts with any contents */
     void *prepared;  /* the back end's own */
+    /* If set, a back end whose ops overlap waits for the step, and fills in the seconds from the end of each op to the end
+     * of the next. Others leave it alone. */
+    double *timeline;
 } kq_schedule;
 
 /* Rows of a weight on the host, in GGUF blocks of its resident format. */
