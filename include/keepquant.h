@@ -259,12 +259,19 @@ KQ_API kq_token kq_sample(kq_sampler *sampler, const float *logits, const kq_tok
 typedef struct kq_model kq_model;
 typedef struct kq_sequence kq_sequence;
 
+enum { KQ_AUTOMATIC = -1 };
+
 typedef struct {
     int context;            /* tokens in each sequence; 0 picks a length that fits */
     int batch;              /* the most tokens in one step; 0 for 512 */
     int sequences;          /* 0 for 1 */
     uint64_t memory_budget; /* bytes on the device; 0 for what is free there */
     bool expand;            /* decode the weights to bf16 and keep activations in float */
+
+    /* For a kq_generator: */
+    bool speculation; /* draft tokens ahead, with the file's MTP block if it can be loaded too */
+    int checkpoints;  /* saved recurrent states, shared by the sequences; KQ_AUTOMATIC picks a number that fits */
+
     kq_progress *progress;
     void *progress_user;
 } kq_model_options;
@@ -340,6 +347,70 @@ typedef struct {
 /* Runs the feeds, each of a different sequence, together and `batch` tokens at a time. A sequence's results depend on
  * its tokens alone. KQ_ERROR_ARGUMENT and KQ_ERROR_CONTEXT change nothing; any other failure clears the sequences. */
 KQ_API kq_status kq_model_step(kq_model *model, const kq_feed *feeds, int count);
+
+/* ---- Generation ---- */
+
+/* Answers requests, one in each of a model's sequences, together. An answer depends on its request alone: not on the
+ * other requests, on what is cached, or on speculation. The model's sequences are the generator's while it lasts. */
+typedef struct kq_generator kq_generator;
+
+/* The tokenizer says which tokens end a text; with NULL none does. It and the model must outlive the generator. */
+KQ_API kq_status kq_generator_create(kq_model *model, const kq_tokenizer *tokenizer, kq_generator **generator);
+KQ_API void kq_generator_free(kq_generator *generator);
+
+enum { KQ_MAX_TOP_LOGPROBS = 20 };
+
+typedef struct {
+    const kq_token *tokens; /* the prompt */
+    int count;
+    const int *boundaries; /* optional, ascending: lengths that a later prompt may share with this one */
+    int boundary_count;
+    kq_sampling sampling;
+    int limit;       /* the most tokens to add; 0 for no limit */
+    bool ignore_end; /* go on past a token that ends a text */
+    bool logprobs;
+    int top_logprobs;
+    /* For tests and benchmarks: `limit` tokens that replace whatever is drafted for those places of the answer. They
+     * set how many drafts are accepted, and cannot change the answer. */
+    const kq_token *imposed_drafts;
+    void *user;
+} kq_request;
+
+/* Copies the request, and gives it the idle sequence that has read most of its prompt. With none idle it fails with
+ * KQ_ERROR_MEMORY: the caller keeps the queue. `id` may be NULL; an id is never 0 and never reused. */
+KQ_API kq_status kq_generator_submit(kq_generator *generator, const kq_request *request, uint64_t *id);
+/* Ends a request at once, with no further event, and keeps what it read for reuse. An ended request is ignored. */
+KQ_API void kq_generator_cancel(kq_generator *generator, uint64_t id);
+/* How many requests have not ended. */
+KQ_API int kq_generator_active(const kq_generator *generator);
+
+typedef struct {
+    kq_token token;
+    float logprob; /* from the raw logits, before penalties and temperature */
+} kq_logprob;
+
+typedef enum {
+    KQ_END_NONE,
+    KQ_END_TOKEN, /* the event's last token ends the text */
+    KQ_END_LIMIT,
+    KQ_END_CONTEXT,
+    KQ_END_FAILURE, /* kq_last_error() has the message, and the generator stays usable */
+} kq_end;
+
+typedef struct {
+    uint64_t id;
+    void *user;
+    const kq_token *tokens; /* new in this step */
+    int count;
+    const kq_logprob *logprobs; /* [count][1 + top_logprobs]: the token, then the likeliest first; NULL unless wanted */
+    kq_end end;
+    int cached;            /* tokens of the prompt that were not computed again */
+    int drafted, accepted; /* so far */
+} kq_event;
+
+/* Runs one batch, and returns the number of events: one for each request that gained tokens or ended. They stay valid,
+ * through any submit or cancel, until the next step. */
+KQ_API int kq_generator_step(kq_generator *generator, const kq_event **events);
 
 #ifdef __cplusplus
 }
