@@ -219,7 +219,9 @@ def test_real_perplexity_is_within_half_a_percent_of_llama_cpps(build, server, p
             tokens = start + ids[first + len(start) : first + chunk]
             rows = log_probabilities(feed(0, tokens))
             losses += [-rows[i, tokens[i + 1]] for i in range(chunk // 2, chunk - 1)]
-    assert ours["perplexity"] == pytest.approx(np.exp(np.mean(losses)), rel=0.005)
+    theirs = np.exp(np.mean(losses))
+    print(f"perplexity: keepquant {ours['perplexity']:.4f}, llama.cpp {theirs:.4f}")
+    assert ours["perplexity"] == pytest.approx(theirs, rel=0.005)
 
 
 def test_real_battery(build, server, path_from, tmp_path):

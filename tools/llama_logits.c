@@ -20,6 +20,8 @@ int main(int argc, char **argv) {
     if (argc != 2) return 2;
     llama_log_set(log_errors, NULL);
     ggml_backend_load_all();
+    /* With BLAS, a batch of 32 tokens or more would bypass the quantized path and run in float. */
+    if (ggml_backend_reg_by_name("BLAS")) ggml_backend_unload(ggml_backend_reg_by_name("BLAS"));
     struct llama_model_params model_settings = llama_model_default_params();
     model_settings.n_gpu_layers = 0;
     struct llama_model *model = llama_model_load_from_file(argv[1], model_settings);
