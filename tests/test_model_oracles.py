@@ -10,9 +10,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-import gguf
 import numpy as np
 import pytest
+
+import gguf
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tools"))
 from llama_battery import build_server, judge, llama_model, log_probabilities, record

@@ -12,8 +12,9 @@ from collections import Counter
 from itertools import pairwise
 from pathlib import Path
 
-import gguf
 import pytest
+
+import gguf
 
 CONTROL, USER_DEFINED = ["<|im_start|>", "<|im_end|>"], ["<think>", "</think>", "<think>!"]
 WORDS = "the The ing 's 'S 'ſ 't 're 'VE 'm 'll 'Ll 'd 23 456 ... -- <| |> 👩\u200d💻"
