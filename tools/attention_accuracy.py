@@ -3,6 +3,8 @@
 The fixed-point side is the library's own reference kernel and balance. Needs torch, transformers and a C compiler.
 """
 
+# mypy: disable-error-code="import-not-found"
+
 import argparse
 import ctypes
 import subprocess
