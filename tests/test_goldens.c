@@ -215,7 +215,8 @@ static void whole_row_dots_are_ggmls(void **state) {
     (void)state;
     for (size_t f = 0; f < STOCK_FORMATS; f++) {
         const kq_format *format = formats[f];
-        float *dots = multiply(reference_device(), format, COLUMNS, ROWS, goldens[f].blocks, TOKENS, *activations.input);
+        float *dots =
+            multiply(reference_device(), format, COLUMNS, ROWS, goldens[f].blocks, TOKENS, *activations.input);
         ordered_dot *reordered = ggml_order(format);
         for (size_t i = 0; reordered && i < (size_t)TOKENS * ROWS; i++) {
             const uint8_t *row = goldens[f].blocks + i % ROWS * kq_row_bytes(format, COLUMNS);

@@ -61,8 +61,8 @@ static const kq_format *fill_blocks(const char *name, int columns, uint8_t byte)
 
 static void expect_everywhere(const kq_format *format, int columns, float x, float right) {
     for (kq_device *const *device = test_devices(); *device; device++)
-    check_same_bits(times(*device, format, columns, 3, x, x), (float[]){right, right, right}, 3, format->type.name,
-                    (*device)->info.name);
+        check_same_bits(times(*device, format, columns, 3, x, x), (float[]){right, right, right}, 3, format->type.name,
+                        (*device)->info.name);
 }
 
 static void random_rows(const kq_format *format, int columns, int rows) {
@@ -79,8 +79,8 @@ static void expect_row_sums(const kq_format *format, int columns, int rows, floa
             double sum = 0, magnitude = format->has_min ? columns * largest_min : 0;
             for (int i = 0; i < columns; i++) sum += weights[i], magnitude += fabsf(weights[i]);
             if (!(fabs(got[row] - x * sum) <= 127 * magnitude * 0x1p-22))
-                fail_msg("%s, %s: row %d of %d columns gives %.9g, not %.9g", format->type.name, (*device)->info.name, row,
-                         columns, got[row], x * sum);
+                fail_msg("%s, %s: row %d of %d columns gives %.9g, not %.9g", format->type.name, (*device)->info.name,
+                         row, columns, got[row], x * sum);
         }
     }
 }
@@ -122,7 +122,8 @@ static void attention_sums_may_pass_f16(void **state) {
         for (int position = 0; position < depth; position += LONGEST_BATCH) {
             step(&rig, position, LONGEST_BATCH, first_token);
             /* A span's equal weights are codes of about 2,031, all rounded the same way. */
-            for (int i = 0; i < LONGEST_BATCH * size; i++) assert_true(fabsf(result(output, 0)[i] - 32) <= 32 * 2.5e-4f);
+            for (int i = 0; i < LONGEST_BATCH * size; i++)
+                assert_true(fabsf(result(output, 0)[i] - 32) <= 32 * 2.5e-4f);
         }
         kq_rig_free(&rig);
     }
@@ -157,7 +158,8 @@ static void zero_and_nearly_zero_blocks_stay_finite(void **state) {
         expect_everywhere(format, 256, 0, 0);
         const float tiny = *times(reference_device(), format, 256, 1, 1e-37f, 0);
         assert_true(fabsf(tiny) < 1e-35f);
-        for (kq_device *const *device = test_devices(); *device; device++) check_same_bits(times(*device, format, 256, 1, 1e-37f, 0), &tiny, 1, format->type.name, "tiny");
+        for (kq_device *const *device = test_devices(); *device; device++)
+            check_same_bits(times(*device, format, 256, 1, 1e-37f, 0), &tiny, 1, format->type.name, "tiny");
     }
 }
 
@@ -218,7 +220,7 @@ static void the_last_expert_takes_any_number_of_tokens(void **state) {
         int sources[LONGEST_BATCH] = {1};
         for (int i = 1; i < LONGEST_BATCH; i++) sources[i] = 2;
         for (kq_device *const *device = test_devices(); *device; device++)
-        for (size_t i = 0; i < KQ_COUNT(counts); i++) check_stack(&rig, output, *device, 1 + counts[i], sources);
+            for (size_t i = 0; i < KQ_COUNT(counts); i++) check_stack(&rig, output, *device, 1 + counts[i], sources);
         kq_rig_free(&rig);
     }
 }
@@ -229,11 +231,13 @@ static void high_and_repeated_expert_ids_are_multiplied(void **state) {
     const kq_port *output = declare_stack(&rig, kq_format_named("IQ4_XS"), 1100, 5, true);
     int sources[MOST_SWITCHING_TOKENS] = {1099, 338, 511, 1, 256, 255, 1024};
     for (int i = 7; i < MOST_SWITCHING_TOKENS; i++) sources[i] = 16 * i;
-    for (kq_device *const *device = test_devices(); *device; device++)
-    for (const int *tokens = switching_counts(*device); *tokens; tokens++) {
-        check_stack(&rig, output, *device, *tokens, sources);
-        for (int i = 0; i < *tokens; i++)
-            check_same_bits(result(output, 2 * i + 1), result(output, 2 * i), 5, "a repeated id", (*device)->info.name);
+    for (kq_device *const *device = test_devices(); *device; device++) {
+        for (const int *tokens = switching_counts(*device); *tokens; tokens++) {
+            check_stack(&rig, output, *device, *tokens, sources);
+            for (int i = 0; i < *tokens; i++)
+                check_same_bits(result(output, 2 * i + 1), result(output, 2 * i), 5, "a repeated id",
+                                (*device)->info.name);
+        }
     }
     kq_rig_free(&rig);
 }
@@ -241,7 +245,8 @@ static void high_and_repeated_expert_ids_are_multiplied(void **state) {
 static void routing_reaches_every_expert_and_no_other(void **state) {
     (void)state;
     enum { EXPERTS = 512, PEAKS = 0, TIED, ONE_NAN, ALL_NAN, KINDS };
-    static const int32_t chosen[KINDS][2] = {[PEAKS] = {511, 338}, [TIED] = {0, 1}, [ONE_NAN] = {400, 0}, [ALL_NAN] = {0, 1}};
+    static const int32_t chosen[KINDS][2] = {
+        [PEAKS] = {511, 338}, [TIED] = {0, 1}, [ONE_NAN] = {400, 0}, [ALL_NAN] = {0, 1}};
     kq_rig rig = {.pool_tokens = KINDS, .op.kind = KQ_OP_ROUTE};
     const kq_port *logits = kq_rig_port(&rig, (kq_port){"logits", EXPERTS, .input = true});
     const kq_port *ids = kq_rig_port(&rig, (kq_port){"ids", 2, .output = true, .integers = true});

@@ -20,7 +20,9 @@ static void *map_zeros(size_t size) {
     return data;
 }
 
-static bool has_room(const kq_device *device) { return kq_device_describe(device).free_bytes > four_gib + four_gib / 4; }
+static bool has_room(const kq_device *device) {
+    return kq_device_describe(device).free_bytes > four_gib + four_gib / 4;
+}
 
 static const kq_backend *real_backend;
 
@@ -125,7 +127,8 @@ static void activation_rows_past_4_gib(void **state) {
         for (kq_device *const *device = test_devices(); *device; device++) {
             for (size_t i = 0; i < MANY_TOKENS; i++) memset(output + i * stride, 0xff, ROWS * sizeof *output);
             kq_matrix *matrix = make_matrix(*device, (kq_matrix_shape){format->type.id, WIDTH, ROWS}, blocks);
-            assert_ok(kq_matrix_multiply(matrix, &(kq_product_args){MANY_TOKENS, input, KQ_F32, stride, output, stride}));
+            assert_ok(
+                kq_matrix_multiply(matrix, &(kq_product_args){MANY_TOKENS, input, KQ_F32, stride, output, stride}));
             for (size_t i = 0; i < MANY_TOKENS; i++)
                 check_same_bits(output + i * stride, expected + i * ROWS, ROWS, names[n], (*device)->info.name);
             kq_matrix_free(matrix);
@@ -151,7 +154,9 @@ static void a_matrix_row_past_4_gib(void **state) {
 
     bool ran = false;
     for (kq_device *const *device = test_devices(); *device != reference_device(); device++) {
-        if (!has_room(*device) || device_is_emulated(*device) || ((*device)->host_memory && !getenv("KEEPQUANT_TEST_LARGE"))) continue;
+        if (!has_room(*device) || device_is_emulated(*device) ||
+            ((*device)->host_memory && !getenv("KEEPQUANT_TEST_LARGE")))
+            continue;
         for (int tokens = 1; tokens <= MANY_TOKENS; tokens += MANY_TOKENS - 1) {
             float *got = multiply(*device, format, COLUMNS, ROWS, blocks, tokens, input);
             check_same_bits(got + (size_t)(tokens - 1) * ROWS, expected, ROWS, "Q8_0", (*device)->info.name);

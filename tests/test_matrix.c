@@ -58,15 +58,14 @@ static void check_layout(kq_device *device, kq_element element, size_t gap, int 
     for (size_t i = 0; i < KQ_COUNT(output); i++) output[i] = 7;
     for (size_t i = 0; i < (size_t)TOKENS * SLOTS * COLUMNS; i++) {
         const size_t at = i + i / COLUMNS * gap;
-        if (element == KQ_F32)
-            rows.floats[at] = input[i];
-        else
-            rows.halves[at] = element == KQ_F16 ? kq_to_f16(input[i]) : kq_to_bf16(input[i]);
+        if (element == KQ_F32) rows.floats[at] = input[i];
+        else rows.halves[at] = element == KQ_F16 ? kq_to_f16(input[i]) : kq_to_bf16(input[i]);
     }
 
     kq_matrix *matrix = make_matrix(device, slots ? stack : plain, blocks);
-    const kq_product_args args = {TOKENS, &rows, element, gap ? COLUMNS + gap : 0, output, gap ? ROWS + gap : 0,
-                                  slots ? ids : NULL, slots, per_slot};
+    const kq_product_args args = {
+        TOKENS, &rows,   element, gap ? COLUMNS + gap : 0, output, gap ? ROWS + gap : 0, slots ? ids : NULL,
+        slots,  per_slot};
     assert_ok(kq_matrix_multiply(matrix, &args));
     kq_matrix_free(matrix);
 

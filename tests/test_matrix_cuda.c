@@ -45,7 +45,8 @@ static void *device_buffer(size_t size) {
 static void multiply_both(kq_matrix *const matrices[2], int tokens, const float *input, float *hidden,
                           const int32_t *ids, float *output, void *on_stream) {
     const kq_product_args up = {tokens, input, .output = hidden, .on_device = on_stream, on_stream};
-    const kq_product_args down = {tokens, hidden, .output = output, .expert_ids = ids, SLOTS, false, on_stream, on_stream};
+    const kq_product_args down = {tokens, hidden, .output = output, .expert_ids = ids,
+                                  SLOTS,  false,  on_stream,        on_stream};
     assert_ok(kq_matrix_multiply(matrices[0], &up));
     assert_ok(kq_matrix_multiply(matrices[1], &down));
 }
