@@ -31,11 +31,14 @@ static void extreme_heads(kq_rig *rig, const kq_port *port, int head_size, int k
 }
 
 static void check_batchings(kq_trial *trial) {
-    if (trial->suite->device_class > KQ_EMULATOR) kq_check_sequences(trial, "whole runs", 1, KQ_LIST(KQ_TRIAL_TOKENS));
+    if (trial->suite->device_class > KQ_EMULATOR)
+        kq_check_sequences(trial, "whole runs", 1, KQ_LIST(KQ_TRIAL_TOKENS), false);
     /* These add up to a span, so single tokens fall on both sides of every boundary. */
-    kq_check_sequences(trial, "single tokens at the spans' ends", 1, KQ_LIST(1, 1, 123, 1, 1, 1));
-    kq_check_sequences(trial, "uneven runs in 3 slots", 3, KQ_LIST(2, 29, 1, 77, 3, 10, 8, 17, 1, 65));
-    if (kq_list_max(trial->lengths) <= 40) kq_check_sequences(trial, "single tokens in 8 slots", 8, KQ_LIST(1));
+    kq_check_sequences(trial, "single tokens at the spans' ends", 1, KQ_LIST(1, 1, 123, 1, 1, 1), false);
+    kq_check_sequences(trial, "uneven runs in 3 slots", 3, KQ_LIST(2, 29, 1, 77, 3, 10, 8, 17, 1, 65), false);
+    if (kq_list_max(trial->lengths) <= 40) kq_check_sequences(trial, "single tokens in 8 slots", 8, KQ_LIST(1), false);
+    if (trial->suite->device_class > KQ_EMULATOR || trial->rig.pool_tokens < 100)
+        kq_check_sequences(trial, "tentative tokens in 2 slots", 2, KQ_LIST(4, 2, 9, 1, 70, 3, 24), true);
 }
 
 static const int short_sequences[] = {19, 1, 2, 33, 3, 5, 4, 9, 1, 12, 0};

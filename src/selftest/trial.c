@@ -126,7 +126,7 @@ static void compare_port(kq_trial *trial, int index, int tokens, const int *sour
         const size_t width = token < (size_t)tokens ? port->width : 0, wrong_before = wrong;
         if (width)
             expected = trial->expected[index] + ((size_t)sources[token] * port->rows + row % port->rows) * stride;
-        const bool equal = width && !memcmp(got, expected, width * sizeof *got);
+        const bool equal = width && (trial->unchecked[token] || !memcmp(got, expected, width * sizeof *got));
         for (size_t column = equal ? width : 0; column < length; column++) {
             const uint32_t right = column < width ? expected[column] : KQ_POISON_BITS;
             if (got[column] == right || (!port->integers && both_nan(got[column], right))) continue;
@@ -225,7 +225,7 @@ typedef struct {
     int first_token, position, length;
 } cursor;
 
-static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks) {
+static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks, bool drafts) {
     KQ_TRY(solve(trial));
     const kq_limits limits = {trial->max_tokens, slots, kq_list_max(trial->lengths), slots};
     KQ_TRY(kq_rig_mount(&trial->rig, trial->suite->device, limits));
@@ -247,8 +247,15 @@ static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks) {
             }
             const int count = KQ_MIN(*chunk, KQ_MIN(at->length - at->position, limits.tokens - batch.tokens));
             chunk = chunk[1] ? chunk + 1 : chunks;
-            runs[batch.run_count++] = (kq_run){slot, at->position, batch.tokens, count};
-            for (int t = 0; t < count; t++) sources[batch.tokens++] = at->first_token + at->position++;
+            const int tentative = drafts ? (turn * 5 + i) % count : 0, kept = count - tentative;
+            runs[batch.run_count++] = (kq_run){slot, at->position, batch.tokens, count, tentative};
+            for (int t = 0; t < count; t++) {
+                /* Every other step's drafts are wrong, and must leave no trace. */
+                const bool wrong = trial->unchecked[batch.tokens] = t >= kept && turn % 2;
+                sources[batch.tokens++] =
+                    (at->first_token + at->position + t + (wrong ? 5 : 0)) % trial->rig.pool_tokens;
+            }
+            at->position += kept;
             last_tokens[batch.outputs++] = batch.tokens - 1;
         }
         if (!batch.tokens) return KQ_OK;
@@ -256,12 +263,13 @@ static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks) {
         if (!*trial->failure) continue;
         explain(trial, "; step %d has", turn);
         for (const kq_run *run = runs; run < runs + batch.run_count; run++)
-            explain(trial, " (slot %d: %d from position %d)", run->slot, run->count, run->position);
+            explain(trial, " (slot %d: %d from position %d, %d tentative)", run->slot, run->count, run->position,
+                    run->tentative);
         return KQ_OK;
     }
 }
 
-void kq_check_sequences(kq_trial *trial, const char *label, int slots, const int *chunks) {
+void kq_check_sequences(kq_trial *trial, const char *label, int slots, const int *chunks, bool drafts) {
     char name[KQ_CHECK_NAME];
-    if (begin_check(trial, label, name)) end_check(trial, name, run_sequences(trial, slots, chunks));
+    if (begin_check(trial, label, name)) end_check(trial, name, run_sequences(trial, slots, chunks, drafts));
 }

@@ -29,6 +29,7 @@ typedef struct {
     int next_token;
     uint32_t *expected[KQ_RIG_OPERANDS]; /* for each output port: [pool token][row][width] */
     bool solved;
+    bool unchecked[KQ_TRIAL_TOKENS]; /* tokens of this step that are not their sequence's, so have no expected result */
     char failure[384];
 } kq_trial;
 
@@ -53,8 +54,8 @@ void kq_check_batch(kq_trial *trial, const char *label, int tokens, const int *s
 /* One check for each count: a batch of the pool's next tokens. */
 void kq_check_counts(kq_trial *trial, const int *counts);
 /* One check: all sequences to their ends, `slots` at a time, in runs whose lengths cycle through `chunks`. A slot
- * whose sequence has ended takes the next one. */
-void kq_check_sequences(kq_trial *trial, const char *label, int slots, const int *chunks);
+ * whose sequence has ended takes the next one. With `drafts`, runs end in tentative tokens. */
+void kq_check_sequences(kq_trial *trial, const char *label, int slots, const int *chunks, bool drafts);
 
 /* Each checks one row of the kernel table. */
 typedef void kq_kernel_checks(kq_suite *suite, const kq_kernel *kernel);
