@@ -187,6 +187,8 @@ typedef struct kq_chat kq_chat;
 /* `source` is a Jinja template, or NULL for the file's own. */
 KQ_API kq_status kq_chat_create(const kq_file *file, const kq_tokenizer *tokenizer, const char *source, kq_chat **chat);
 KQ_API void kq_chat_free(kq_chat *chat);
+/* Whether the template's source has that text, such as the name of a variable. */
+KQ_API bool kq_chat_mentions(const kq_chat *chat, const char *text);
 
 typedef struct {
     const char *text; /* NUL-terminated */
@@ -215,13 +217,13 @@ typedef struct {
 
 typedef struct {
     const kq_prompt *prompt; /* what is being answered; with NULL, all is content */
-    const char *const *stops;
+    const char *const *stops; /* at most 16, of 1 to 256 bytes */
     int stop_count;
     void (*receive)(void *user, const kq_reply_part *part);
     void *user;
 } kq_reply_options;
 
-/* The tokenizer and the prompt must outlive the reply. */
+/* The tokenizer, the prompt and the stop strings must outlive the reply. */
 KQ_API kq_status kq_reply_create(const kq_tokenizer *tokenizer, const kq_reply_options *options, kq_reply **reply);
 KQ_API kq_status kq_reply_push(kq_reply *reply, kq_token token);
 /* Hands over what was held back. A tool call that is unfinished or malformed comes as content. */

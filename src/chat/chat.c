@@ -1,0 +1,203 @@
+/* A file's chat template: from a conversation to the tokens of a prompt. */
+#include "chat/chat.h"
+
+#include "chat/jinja/syntax.h"
+#include "text/tokenizer.h"
+#include "text/unicode.h"
+
+enum { MAX_TEMPLATE_KIB = 1024 };
+
+struct kq_chat {
+    const kq_tokenizer *tokenizer;
+    kq_run run; /* holds the source and the tree */
+    kq_marked source;
+    const kq_node *statements;
+    kq_marked start_token, end_token;
+    kq_call_form form;
+};
+
+static kq_marked render(kq_run *run, const kq_chat *chat, kq_value variables) {
+    const struct {
+        const char *name;
+        kq_value value;
+    } defaults[] = {
+        {"add_generation_prompt", kq_boolean(true)},
+        {"documents", {KQ_NONE}},
+        {"bos_token", kq_text(chat->start_token)},
+        {"eos_token", kq_text(chat->end_token)},
+    };
+    for (size_t i = 0; i < KQ_COUNT(defaults); i++)
+        if (kq_field(run, variables, defaults[i].name).kind == KQ_ABSENT)
+            kq_values_set(run, variables.values, kq_word(defaults[i].name), defaults[i].value);
+    return kq_jinja_render(run, chat->statements, variables.values);
+}
+
+/* A model writes a tool call as its template does, so have the template write one. */
+static void learn_call_form(kq_run *run, void *job) {
+    static const char probe[] =
+        "{\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"F\", \"description\": \"D\", \"parameters\": "
+        "{\"type\": \"object\", \"properties\": {\"K\": {\"type\": \"string\", \"description\": \"D\"}}}}}], "
+        "\"messages\": [{\"role\": \"user\", \"content\": \"Q\"}, {\"role\": \"assistant\", \"tool_calls\": [{\"id\": "
+        "\"123456789\", \"type\": \"function\", \"function\": {\"name\": \"F\", \"arguments\": {\"K\": \"V\"}}}]}]}";
+    static const char *const written[] = {
+        [KQ_CALLS_XML] = KQ_CALL_OPEN "<function=F><parameter=K>V</parameter></function>" KQ_CALL_CLOSE,
+        [KQ_CALLS_JSON] = KQ_CALL_OPEN "{\"name\":\"F\",\"arguments\":{\"K\":\"V\"}}" KQ_CALL_CLOSE,
+        [KQ_CALLS_BARE] = "{\"name\":\"F\",\"parameters\":{\"K\":\"V\"}}<|",
+    };
+    kq_chat *chat = job;
+    const kq_marked text = render(run, chat, kq_read_conversation(run, kq_marked_of(probe)));
+    char *dense = kq_run_allocate(run, text.size + 1), *end = dense;
+    for (size_t i = 0; i < text.size; i++)
+        if (text.data[i] != ' ' && text.data[i] != '\n') *end++ = text.data[i];
+    for (kq_call_form form = KQ_CALLS_XML; form <= KQ_CALLS_BARE; form++)
+        if (strstr(dense, written[form])) chat->form = form;
+}
+
+static void parse(kq_run *run, void *job) {
+    kq_chat *chat = job;
+    chat->source.data = memcpy(kq_run_allocate(run, chat->source.size), chat->source.data, chat->source.size);
+    chat->statements = kq_jinja_parse(run, chat->source);
+}
+
+static kq_marked token_text(const kq_file *file, const kq_tokenizer *tokenizer, const char *key) {
+    const kq_gguf_value *value = kq_gguf_find(file, key);
+    int64_t id;
+    kq_marked text = kq_marked_of("");
+    if (value && kq_gguf_integer(value, 0, &id) == KQ_OK && id == (kq_token)id)
+        text.data = kq_token_bytes(tokenizer, (kq_token)id, &text.size);
+    return kq_utf8_check((kq_string){text.data, text.size}) == KQ_OK ? text : kq_marked_of("");
+}
+
+static kq_status load(const kq_file *file, const char *given, kq_chat *chat) {
+    kq_string source = {given, given ? strlen(given) : 0};
+    if (!given) {
+        const kq_gguf_value *value = kq_gguf_find(file, "tokenizer.chat_template");
+        if (!value) return kq_fail(KQ_ERROR_UNSUPPORTED, "%s has no chat template", kq_gguf_path(file));
+        KQ_TRY(kq_gguf_string(value, 0, &source));
+    }
+    if (source.size > (size_t)MAX_TEMPLATE_KIB << 10)
+        return kq_fail(KQ_ERROR_UNSUPPORTED, "the chat template is longer than %d KiB", MAX_TEMPLATE_KIB);
+    if (kq_utf8_check(source) != KQ_OK) return kq_fail(KQ_ERROR_FORMAT, "the chat template: %s", kq_last_error());
+    chat->source = (kq_marked){source.data, NULL, source.size};
+    chat->start_token = token_text(file, chat->tokenizer, "tokenizer.ggml.bos_token_id");
+    chat->end_token = token_text(file, chat->tokenizer, "tokenizer.ggml.eos_token_id");
+    KQ_TRY(kq_run_protect(&chat->run, parse, chat));
+
+    kq_run trial = {0};
+    const kq_status status = kq_run_protect(&trial, learn_call_form, chat);
+    kq_run_free(&trial);
+    return status == KQ_ERROR_MEMORY ? status : KQ_OK; /* a template may refuse tools */
+}
+
+kq_status kq_chat_create(const kq_file *file, const kq_tokenizer *tokenizer, const char *source, kq_chat **chat) {
+    *chat = calloc(1, sizeof **chat);
+    if (!*chat) return kq_out_of_memory();
+    (*chat)->tokenizer = tokenizer;
+    const kq_status status = load(file, source, *chat);
+    if (status == KQ_OK) return KQ_OK;
+    kq_chat_free(*chat);
+    *chat = NULL;
+    return status;
+}
+
+void kq_chat_free(kq_chat *chat) {
+    if (chat) kq_run_free(&chat->run);
+    free(chat);
+}
+
+bool kq_chat_mentions(const kq_chat *chat, const char *text) {
+    return memmem(chat->source.data, chat->source.size, text, strlen(text));
+}
+
+/* ---- Prompts ---- */
+
+typedef struct {
+    const kq_chat *chat;
+    kq_marked json, text;
+    kq_rendered *prompt;
+    kq_token_list tokens;
+    KQ_LIST(int) boundaries;
+} rendering;
+
+static bool has_foreign(kq_marked text, size_t start, size_t size) {
+    return text.foreign && memchr(text.foreign + start, true, size);
+}
+
+static void render_prompt(kq_run *run, void *job) {
+    rendering *work = job;
+    kq_rendered *prompt = work->prompt;
+    const kq_value variables = kq_read_conversation(run, work->json);
+    prompt->tools = kq_field(run, variables, "tools");
+    if (prompt->tools.kind == KQ_LIST && !(prompt->form = work->chat->form))
+        kq_run_fail(run, KQ_ERROR_UNSUPPORTED,
+                    "tools are not supported: this chat template writes no tool calls, or "
+                    "writes them in a form other than Qwen's and Llama's");
+    const kq_marked text = work->text = render(run, work->chat, variables);
+    prompt->public.text = memcpy(kq_run_allocate(run, text.size + 1), text.data, text.size);
+    prompt->public.size = text.size;
+
+    const kq_marked opener = kq_marked_of(KQ_THINK_OPEN);
+    const size_t at = kq_marked_strip(run, text, KQ_RIGHT, NULL).size - opener.size;
+    prompt->opens_reasoning = kq_marked_has_at(text, at, opener) && !has_foreign(text, at, opener.size);
+    prompt->may_reason = kq_chat_mentions(work->chat, KQ_THINK_CLOSE);
+}
+
+static kq_status append_plain(rendering *work, size_t start, size_t end) {
+    kq_token *tokens;
+    size_t count;
+    KQ_TRY(kq_tokenize(work->chat->tokenizer, work->text.data + start, end - start, 0, &tokens, &count));
+    const kq_status status = kq_list_reserve(&work->tokens, count + 1);
+    for (size_t i = 0; status == KQ_OK && i < count; i++) work->tokens.items[work->tokens.count++] = tokens[i];
+    free(tokens);
+    return status;
+}
+
+/* A control token counts only where the template wrote every byte of it. */
+static kq_status tokenize(rendering *work) {
+    const kq_tokenizer *tokenizer = work->chat->tokenizer;
+    const kq_marked text = work->text;
+    size_t start = 0;
+    for (size_t at = 0, offset;;) {
+        const kq_token token =
+            kq_added_tokens_find(&tokenizer->added, (kq_string){text.data + at, text.size - at}, true, &offset);
+        if (token == KQ_NO_TOKEN) return append_plain(work, start, text.size);
+        const size_t found = at + offset, size = kq_vocabulary_bytes(&tokenizer->vocabulary, token).size;
+        at = found + size;
+        if (!kq_token_is_control(tokenizer, token)) continue;
+        if (has_foreign(text, found, size)) {
+            at = found + 1;
+            continue;
+        }
+        KQ_TRY(append_plain(work, start, found)); /* which leaves room for one more */
+        work->tokens.items[work->tokens.count++] = token;
+        start = at;
+        if (!kq_token_ends_text(tokenizer, token)) continue;
+        KQ_TRY(kq_list_reserve(&work->boundaries, 1));
+        work->boundaries.items[work->boundaries.count++] = (int)work->tokens.count;
+    }
+}
+
+kq_status kq_chat_render(const kq_chat *chat, const char *json, size_t size, kq_prompt **prompt) {
+    *prompt = NULL;
+    rendering work = {chat, {json, NULL, size}, .prompt = calloc(1, sizeof *work.prompt)};
+    if (!work.prompt) return kq_out_of_memory();
+    kq_status status = kq_run_protect(&work.prompt->run, render_prompt, &work);
+    if (status == KQ_OK) status = tokenize(&work);
+
+    kq_prompt *made = &work.prompt->public;
+    made->tokens = work.tokens.items;
+    made->count = (int)work.tokens.count;
+    made->boundaries = work.boundaries.items;
+    made->boundary_count = (int)work.boundaries.count;
+    if (status == KQ_OK) *prompt = made;
+    else kq_prompt_free(made);
+    return status;
+}
+
+void kq_prompt_free(kq_prompt *prompt) {
+    if (!prompt) return;
+    free((void *)prompt->tokens);
+    free((void *)prompt->boundaries);
+    kq_run_free(&((kq_rendered *)prompt)->run);
+    free(prompt);
+}

@@ -1,0 +1,36 @@
+/* What a rendered prompt tells the reader of its reply. */
+#pragma once
+
+#include "chat/jinja/value.h"
+
+#define KQ_THINK_OPEN "<think>"
+#define KQ_THINK_CLOSE "</think>"
+#define KQ_CALL_OPEN "<tool_call>"
+#define KQ_CALL_CLOSE "</tool_call>"
+
+/* How a model writes a tool call. */
+typedef enum {
+    KQ_CALLS_NONE,
+    KQ_CALLS_XML,  /* <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call> */
+    KQ_CALLS_JSON, /* <tool_call>{"name": NAME, "arguments": {...}}</tool_call> */
+    KQ_CALLS_BARE, /* {"name": NAME, "parameters": {...}} as the whole reply */
+} kq_call_form;
+
+typedef struct {
+    kq_prompt public;
+    kq_run run;        /* holds the text and the tools */
+    kq_call_form form; /* KQ_CALLS_NONE if no tool was offered */
+    kq_value tools;
+    bool may_reason, opens_reasoning;
+} kq_rendered;
+
+/* The template's variables from JSON, with the messages and tools checked and in the shape that templates expect. */
+kq_value kq_read_conversation(kq_run *run, kq_marked json);
+
+typedef struct {
+    enum { KQ_CALL_MALFORMED, KQ_CALL_UNFINISHED, KQ_CALL_WHOLE } state;
+    kq_marked name, arguments;
+} kq_tool_call;
+
+/* Reads what lies between a call's tags. */
+kq_tool_call kq_read_tool_call(kq_run *run, const kq_rendered *prompt, kq_marked text);

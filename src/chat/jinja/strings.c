@@ -1,0 +1,229 @@
+/* The methods of strings, and the filters that first make their subject one. */
+#include <utf8proc.h>
+
+#include "chat/jinja/builtin.h"
+#include "chat/jinja/print.h"
+
+kq_marked kq_join(kq_run *run, const kq_values *items, kq_marked separator) {
+    kq_marked out = kq_marked_of("");
+    kq_run_spend(run, items->count);
+    for (size_t i = 0; i < items->count; i++) {
+        if (i) kq_marked_append(run, &out, separator);
+        kq_marked_append(run, &out, kq_value_string(run, items->items[i]));
+    }
+    return out;
+}
+
+static kq_value join(kq_run *run, const kq_call *call) {
+    return kq_text(kq_join(run, kq_value_items(run, call->given[0]), call->self.text));
+}
+
+static kq_value strip(kq_run *run, const kq_call *call) {
+    const bool given = kq_is_given(call->given[0]);
+    const kq_marked characters = given ? kq_value_text(run, call->given[0]) : (kq_marked){0};
+    kq_value stripped = call->self;
+    stripped.text = kq_marked_strip(run, stripped.text, call->variant, given ? &characters : NULL);
+    return stripped;
+}
+
+static kq_value has_affix(kq_run *run, const kq_call *call) {
+    kq_value affix = call->given[0];
+    const kq_values affixes = affix.flavour == KQ_TUPLE ? *affix.values : (kq_values){&affix, 1};
+    const kq_marked text = call->self.text;
+    for (size_t i = 0; i < affixes.count; i++) {
+        const kq_marked part = kq_value_text(run, affixes.items[i]);
+        kq_run_scan(run, KQ_RUN_BYTES_PER_STEP + part.size);
+        if (kq_marked_has_at(text, call->variant == KQ_LEFT ? 0 : text.size - part.size, part)) return kq_boolean(true);
+    }
+    return kq_boolean(false);
+}
+
+static kq_value remove_affix(kq_run *run, const kq_call *call) {
+    const kq_marked text = call->self.text;
+    const size_t size = has_affix(run, call).integer ? kq_value_text(run, call->given[0]).size : 0;
+    return kq_text(call->variant == KQ_LEFT ? kq_marked_part(text, size, text.size)
+                                            : kq_marked_part(text, 0, text.size - size));
+}
+
+static int64_t most_cuts(kq_run *run, kq_value limit) { return kq_is_given(limit) ? kq_value_whole(run, limit) : -1; }
+
+static kq_value split_words(kq_run *run, kq_marked text, int64_t cuts) {
+    const kq_value words = kq_collection(run, KQ_LIST, KQ_PLAIN);
+    while ((text = kq_marked_strip(run, text, KQ_LEFT, NULL)).size) {
+        size_t end = words.values->count == (size_t)cuts ? text.size : 0;
+        for (size_t next = end; end < text.size && !kq_is_space(kq_marked_next(text, &next));) end = next;
+        kq_run_spend(run, end / 8);
+        kq_values_push(run, words.values, kq_text(kq_marked_part(text, 0, end)));
+        text = kq_marked_part(text, end, text.size);
+    }
+    return words;
+}
+
+static kq_value split_at(kq_run *run, kq_marked text, kq_marked separator, int64_t cuts) {
+    if (!separator.size) kq_run_fail(run, KQ_ERROR_UNSUPPORTED, "an empty separator or pattern is not supported");
+    const kq_value parts = kq_collection(run, KQ_LIST, KQ_PLAIN);
+    for (size_t start = 0;;) {
+        const size_t end = parts.values->count == (size_t)cuts ? SIZE_MAX : kq_marked_find(run, text, start, separator);
+        kq_values_push(run, parts.values, kq_text(kq_marked_part(text, start, KQ_MIN(end, text.size))));
+        if (end == SIZE_MAX) return parts;
+        start = end + separator.size;
+    }
+}
+
+static kq_value split(kq_run *run, const kq_call *call) {
+    const int64_t cuts = most_cuts(run, call->given[1]);
+    if (!kq_is_given(call->given[0])) return split_words(run, call->self.text, cuts);
+    return split_at(run, call->self.text, kq_value_text(run, call->given[0]), cuts);
+}
+
+static kq_value split_lines(kq_run *run, const kq_call *call) {
+    const kq_marked text = call->self.text;
+    const kq_value lines = kq_collection(run, KQ_LIST, KQ_PLAIN);
+    kq_run_spend(run, text.size / 8);
+    size_t start = 0;
+    for (size_t at = 0, next = 0; at < text.size; at = next) {
+        const int32_t point = kq_marked_next(text, &next);
+        if (!(point >= '\n' && point <= '\r') && !(point >= 0x1c && point <= 0x1e) && point != 0x85 &&
+            (point | 1) != 0x2029)
+            continue;
+        kq_values_push(run, lines.values, kq_text(kq_marked_part(text, start, at)));
+        start = next += kq_marked_has_at(text, at, kq_marked_of("\r\n"));
+    }
+    if (start < text.size) kq_values_push(run, lines.values, kq_text(kq_marked_part(text, start, text.size)));
+    return lines;
+}
+
+static kq_value replace(kq_run *run, const kq_call *call) {
+    const kq_value parts =
+        split_at(run, call->self.text, kq_value_string(run, call->given[0]), most_cuts(run, call->given[2]));
+    if (parts.values->count == 1) return call->self;
+    return kq_text(kq_join(run, parts.values, kq_value_string(run, call->given[1])));
+}
+
+static kq_value count(kq_run *run, const kq_call *call) {
+    return kq_integer((int64_t)split_at(run, call->self.text, kq_value_text(run, call->given[0]), -1).values->count -
+                      1);
+}
+
+static kq_value find(kq_run *run, const kq_call *call) {
+    const size_t at = kq_marked_find(run, call->self.text, 0, kq_value_text(run, call->given[0]));
+    return kq_integer(at == SIZE_MAX ? -1 : (int64_t)kq_marked_length(run, kq_marked_part(call->self.text, 0, at)));
+}
+
+typedef enum { LOWER, UPPER, CAPITALIZED, TITLE_METHOD, TITLE_FILTER } casing;
+
+static bool starts_word(casing style, int32_t previous) {
+    if (style == UPPER || previous < 0) return style != LOWER;
+    if (style == TITLE_FILTER)
+        return kq_is_space(previous) || (previous && previous < 0x80 && strchr("-({[<", previous));
+    return style == TITLE_METHOD && utf8proc_tolower(previous) == utf8proc_toupper(previous);
+}
+
+static kq_value change_case(kq_run *run, const kq_call *call) {
+    enum { SHARP_S = 0xdf };
+    const kq_marked text = call->self.text;
+    kq_marked out = kq_marked_of("");
+    kq_run_spend(run, text.size / 2);
+    int32_t previous = -1;
+    for (size_t at = 0; at < text.size;) {
+        const bool foreign = text.foreign && text.foreign[at], raised = starts_word((casing)call->variant, previous);
+        const int32_t point = previous = kq_marked_next(text, &at);
+        if (raised && point == SHARP_S)
+            kq_marked_append_bytes(run, &out, call->variant == UPPER ? "SS" : "Ss", 2, foreign);
+        else kq_marked_append_point(run, &out, raised ? utf8proc_toupper(point) : utf8proc_tolower(point), foreign);
+    }
+    return kq_text(out);
+}
+
+static kq_value format_argument(kq_run *run, const kq_arguments *arguments, kq_marked field, size_t *next) {
+    const bool numbered = field.size == 1 && field.data[0] >= '0' && field.data[0] <= '9';
+    const size_t index = numbered ? (size_t)(field.data[0] - '0') : field.size ? SIZE_MAX : (*next)++;
+    const kq_value value = index < arguments->positional.count ? arguments->positional.items[index]
+                                                               : kq_values_get(run, &arguments->named, kq_text(field));
+    if (value.kind == KQ_ABSENT)
+        kq_run_fail(run, KQ_ERROR_UNSUPPORTED, "the field {%.*s} has no value, or is not supported", KQ_SHOWN(field));
+    return value;
+}
+
+/* Only {}, {0} and {name}. */
+static kq_value format(kq_run *run, const kq_call *call) {
+    const kq_marked text = call->self.text;
+    kq_marked out = kq_marked_of("");
+    kq_run_spend(run, text.size);
+    for (size_t at = 0, next = 0; at < text.size; at++) {
+        kq_marked piece = kq_marked_part(text, at, at + 1);
+        if ((text.data[at] == '{' || text.data[at] == '}') && kq_marked_has_at(text, at + 1, piece)) {
+            at++;
+        } else if (text.data[at] == '{') {
+            const size_t end = kq_marked_find(run, text, at, kq_marked_of("}"));
+            if (end == SIZE_MAX) kq_run_raise(run, "a format's brace is not closed");
+            piece = kq_value_string(run, format_argument(run, call->all, kq_marked_part(text, at + 1, end), &next));
+            at = end;
+        }
+        kq_marked_append(run, &out, piece);
+    }
+    return kq_text(out);
+}
+
+static kq_value indent(kq_run *run, const kq_call *call) {
+    const kq_value width = call->given[0];
+    kq_marked margin = width.kind == KQ_STRING ? width.text : kq_marked_of(""), out = kq_marked_of("");
+    if (width.kind != KQ_STRING)
+        for (int64_t i = kq_is_given(width) ? kq_value_whole(run, width) : 4; i > 0; i--)
+            kq_marked_put(run, &margin, " ");
+    kq_call ended = *call;
+    kq_marked_put(run, &ended.self.text, "\n");
+    const kq_values *lines = split_lines(run, &ended).values;
+    for (size_t i = 0; i < lines->count; i++) {
+        const kq_marked line = lines->items[i].text;
+        if (i) kq_marked_put(run, &out, "\n");
+        if (i ? line.size || kq_value_true(call->given[2]) : kq_value_true(call->given[1]))
+            kq_marked_append(run, &out, margin);
+        kq_marked_append(run, &out, line);
+    }
+    return kq_text(out);
+}
+
+static kq_value flavoured(kq_run *run, const kq_call *call) {
+    (void)run;
+    return call->variant ? (kq_value){KQ_STRING, KQ_MARKUP, .text = call->self.text} : call->self;
+}
+
+static kq_value escape(kq_run *run, const kq_call *call) { return kq_value_escape(run, call->self); }
+
+const kq_builtin kq_string_methods[] = {
+    {"strip", strip, KQ_BOTH_SIDES, {"chars"}},
+    {"lstrip", strip, KQ_LEFT, {"chars"}},
+    {"rstrip", strip, KQ_RIGHT, {"chars"}},
+    {"startswith", has_affix, KQ_LEFT, {"prefix"}},
+    {"endswith", has_affix, KQ_RIGHT, {"suffix"}},
+    {"removeprefix", remove_affix, KQ_LEFT, {"prefix"}},
+    {"removesuffix", remove_affix, KQ_RIGHT, {"suffix"}},
+    {"split", split, 0, {"sep", "maxsplit"}},
+    {"splitlines", split_lines},
+    {"replace", replace, 0, {"old", "new", "count"}},
+    {"count", count, 0, {"sub"}},
+    {"find", find, 0, {"sub"}},
+    {"join", join, 0, {"iterable"}},
+    {"format", format, 0, {"*"}},
+    {"lower", change_case, LOWER},
+    {"upper", change_case, UPPER},
+    {"capitalize", change_case, CAPITALIZED},
+    {"title", change_case, TITLE_METHOD},
+    {0},
+};
+
+const kq_builtin kq_string_filters[] = {
+    {"string", flavoured, false},
+    {"safe", flavoured, true},
+    {"escape", escape},
+    {"e", escape},
+    {"trim", strip, KQ_BOTH_SIDES, {"chars"}},
+    {"replace", replace, 0, {"old", "new", "count"}},
+    {"indent", indent, 0, {"width", "first", "blank"}},
+    {"lower", change_case, LOWER},
+    {"upper", change_case, UPPER},
+    {"capitalize", change_case, CAPITALIZED},
+    {"title", change_case, TITLE_FILTER},
+    {0},
+};
