@@ -156,7 +156,7 @@ static int start_workers(kq_pool *pool) {
     return error;
 }
 
-kq_status kq_pool_create(int threads, kq_pool **result) {
+kq_status kq_pool_create(int threads, kq_pool **made) {
     const size_t size = sizeof(kq_pool) + (size_t)threads * sizeof(member);
     kq_pool *pool = aligned_alloc(APART, size + (size_t)threads * KQ_SCRATCH_BYTES);
     if (!pool) return kq_out_of_memory();
@@ -170,7 +170,7 @@ kq_status kq_pool_create(int threads, kq_pool **result) {
         kq_pool_free(pool);
         return kq_fail(KQ_ERROR_DEVICE, "cannot start %d threads: %s", threads, strerror(error));
     }
-    *result = pool;
+    *made = pool;
     return KQ_OK;
 }
 

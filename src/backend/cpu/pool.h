@@ -12,7 +12,7 @@ typedef struct kq_pool kq_pool;
 typedef void kq_task(const void *job, int item, void *scratch);
 
 /* The caller of kq_pool_run is one of the `threads`. */
-kq_status kq_pool_create(int threads, kq_pool **pool);
+kq_status kq_pool_create(int threads, kq_pool **made);
 void kq_pool_free(kq_pool *pool);
 
 /* Each thread starts on its own stretch of consecutive items, so that it reads one stream of memory. */

@@ -113,5 +113,6 @@ enum { KQ_DELTA_STRIP = 32 }; /* a head's value channels are padded to a multipl
 
 /* A value head's memory: a cache line for its gain, the last inputs of its query, key and value, and its state. */
 static inline size_t kq_delta_head_floats(const kq_delta_op *op) {
-    return 16 + KQ_ROUND_UP((size_t)op->head_size, KQ_DELTA_STRIP) * (3 * (KQ_CONV_TAPS - 1) + (size_t)op->head_size);
+    const size_t size = (size_t)op->head_size, history = (size_t)3 * (KQ_CONV_TAPS - 1);
+    return 16 + KQ_ROUND_UP(size, KQ_DELTA_STRIP) * (history + size);
 }

@@ -26,15 +26,19 @@ typedef struct {
     float mixed[DELTA_STREAMS][DELTA_TOKENS + 1][DELTA_ROW]; /* the outputs replace the values */
     float fold[DELTA_TOKENS + 1];                            /* a gain to fold into the state first, or 1 */
     float gain[DELTA_TOKENS], rate[DELTA_TOKENS];
+    _Alignas(
+        LINE) float copy[(DELTA_STREAMS * HISTORY + KQ_MAX_DELTA_HEAD_SIZE) * DELTA_ROW]; /* for tentative tokens */
 } delta_scratch;
+
+_Static_assert(sizeof(delta_scratch) <= KQ_SCRATCH_BYTES, "scratch is too small");
 
 typedef struct {
     const kq_delta_op *op;
     size_t index, size, padded;
     size_t channel[DELTA_STREAMS]; /* the first in a row of qkv */
-    float *gain, *history;         /* [stream][age][padded] */
-    strip_row *state;
     delta_scratch *scratch;
+    float *gain, *history; /* [stream][age][padded] */
+    strip_row *state;
 } delta_head;
 
 static void transpose_taps(const delta_head *head, delta_stream stream) {
@@ -193,33 +197,43 @@ static void store_gated(const delta_head *head, size_t token, size_t tokens) {
     }
 }
 
+static void place_head(delta_head *head, float *memory) {
+    head->gain = memory;
+    head->history = memory + LINE / sizeof(float);
+    head->state = (strip_row *)(head->history + head->padded * DELTA_STREAMS * HISTORY);
+}
+
+static void step_tokens(const delta_head *head, size_t first, size_t end) {
+    for (size_t token = first; token < end; token += DELTA_TOKENS) {
+        const size_t tokens = KQ_MIN(DELTA_TOKENS, end - token);
+        for (delta_stream stream = 0; stream < DELTA_STREAMS; stream++) convolve(head, stream, token, tokens);
+        find_gains(head, token, tokens);
+        for (size_t value = 0; value < head->size; value += STRIP_VALUES) step_strip(head, value, token, tokens);
+        store_gated(head, token, tokens);
+    }
+}
+
 static void delta(const void *argument, int item, void *scratch) {
     const kq_op_job *job = argument;
     const kq_delta_op *op = &job->op->delta;
     const kq_run run = job->batch->runs[item / op->value_heads];
     const size_t index = (size_t)(item % op->value_heads), size = (size_t)op->head_size, keys = (size_t)op->key_heads;
-    const size_t floats = kq_delta_head_floats(op), padded = KQ_ROUND_UP(size, KQ_DELTA_STRIP);
-    float *memory = (float *)((uint8_t *)job->op->memory + run.slot * job->op->memory_stride) + index * floats;
-    float *history = memory + LINE / sizeof(float);
+    const size_t bytes = kq_delta_head_floats(op) * sizeof(float), key = index % keys;
     delta_head head = {op,
                        index,
                        size,
-                       padded,
-                       {index % keys * size, (keys + index % keys) * size, (2 * keys + index) * size},
-                       memory,
-                       history,
-                       (strip_row *)(history + padded * DELTA_STREAMS * HISTORY),
+                       KQ_ROUND_UP(size, KQ_DELTA_STRIP),
+                       {key * size, (keys + key) * size, (2 * keys + index) * size},
                        scratch};
+    place_head(&head, (float *)((uint8_t *)job->op->memory + run.slot * job->op->memory_stride + index * bytes));
     if (run.position == 0) {
-        memset(memory, 0, floats * sizeof *memory);
+        memset(head.gain, 0, bytes);
         *head.gain = 1;
     }
     for (delta_stream stream = 0; stream < DELTA_STREAMS; stream++) transpose_taps(&head, stream);
-    for (size_t token = (size_t)run.first, end = token + run.count; token < end; token += DELTA_TOKENS) {
-        const size_t tokens = KQ_MIN(DELTA_TOKENS, end - token);
-        for (delta_stream stream = 0; stream < DELTA_STREAMS; stream++) convolve(&head, stream, token, tokens);
-        find_gains(&head, token, tokens);
-        for (size_t value = 0; value < size; value += STRIP_VALUES) step_strip(&head, value, token, tokens);
-        store_gated(&head, token, tokens);
-    }
+    const size_t end = (size_t)run.first + run.count, kept = end - run.tentative;
+    step_tokens(&head, (size_t)run.first, kept);
+    if (kept == end) return;
+    place_head(&head, memcpy(head.scratch->copy, head.gain, bytes));
+    step_tokens(&head, kept, end);
 }

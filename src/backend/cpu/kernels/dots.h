@@ -43,8 +43,9 @@ typedef struct {
 KQ_INLINE dot_shape shape_of(const kq_format *format) {
     const bool wide = format->family == KQ_FAMILY_WIDE;
     const size_t span = (size_t)(wide ? format->scale_span : format->term_span) / 4;
-    const int fitting = INT16_MAX / (2 * 127 * KQ_MAX(format->offset, format->max_code - format->offset));
-    const size_t longest = PARTIAL_BITS == 32 || fitting >= 8 ? 8 : fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
+    const int largest = 127 * KQ_MAX(format->offset, format->max_code - format->offset); /* of the products */
+    const int fitting = PARTIAL_BITS == 32 ? INT32_MAX / (4 * largest) : INT16_MAX / (2 * largest);
+    const size_t longest = fitting >= 8 ? 8 : fitting >= 4 ? 4 : fitting >= 2 ? 2 : 1;
     const size_t chain = KQ_MIN(span, longest);
     return (dot_shape){wide, format->has_min, span, chain};
 }

@@ -13,7 +13,7 @@
 #define OUT_OF_LINE static __attribute__((noinline))
 #define UNROLLED(i, count) \
     KQ_UNROLL              \
-    for (size_t i = 0; i != (size_t)(count); i++)
+    for (size_t i = 0; (i) != (size_t)(count); (i)++)
 
 enum {
     LINE = 64,
