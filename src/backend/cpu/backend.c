@@ -65,11 +65,11 @@ static kq_status choose_tier(const char *name, kq_tier_choice *choice) {
 static kq_status open_device(const char *variant, int threads, kq_device **opened) {
     kq_tier_choice choice;
     KQ_TRY(choose_tier(variant, &choice));
+    KQ_TRY(kq_start_tier(choice.tier));
     kq_cpu *cpu = malloc(sizeof *cpu + kq_table_rows() * sizeof *cpu->table);
     if (!cpu) return kq_out_of_memory();
     kq_table_fill(cpu->table, op_kernels);
     cpu->tier = choice.tier;
-    cpu->tier->prepare();
     cpu->device = (kq_device){&kq_cpu_backend, describe(&choice, threads ? threads : kq_usable_threads()), cpu->table,
                               kq_table_rows(), .host_memory = true};
     const kq_status status = kq_pool_create(cpu->device.info.threads, &cpu->pool);

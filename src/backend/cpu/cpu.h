@@ -22,6 +22,7 @@ typedef struct {
 
 /* By index from 0, the best first; false past the last. */
 bool kq_tier_at(size_t index, kq_tier_choice *choice);
+kq_status kq_start_tier(const kq_tier *tier);
 
 /* How many threads the affinity mask and the cgroup's quota can keep running. */
 int kq_usable_threads(void);

@@ -14,8 +14,8 @@ static void add_form(const kq_cpu *cpu, kq_matmul_job *job, const kq_weight *wei
     const bool is_float = weight->format->family == KQ_FAMILY_FLOAT;
     const size_t slab_bytes = is_float ? KQ_FLOAT_SPAN * sizeof(float) : cpu->tier->input_slab_bytes;
     const size_t slabs = KQ_DIVIDE_UP((size_t)weight->columns, kq_slab_columns(weight->format));
-    job->forms[job->form_count++] =
-        (kq_input_form){weight->format, slab_bytes, kq_carve(workspace, slabs * job->inputs, slab_bytes)};
+    job->forms[job->form_count++] = (kq_input_form){
+        weight->format, slab_bytes, kq_carve(workspace, slabs * job->inputs + KQ_INPUT_OVERHANG, slab_bytes)};
 }
 
 static int output_rows(const kq_matmul_op *op, int tokens, int outputs) {

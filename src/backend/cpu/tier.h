@@ -7,7 +7,7 @@
 
 typedef struct {
     int lanes;
-    int tile_rows, tile_tokens; /* of the tile kernels */
+    int tile_rows, tile_tokens; /* that the widest kernel takes at once */
     size_t input_slab_bytes;
     void (*prepare)(void); /* before any kernel runs */
 
@@ -33,7 +33,9 @@ enum { KQ_MAX_ROUTED = 65536 }; /* experts */
 /* ---- Products ---- */
 
 /* The most that one item of a product takes. Its sums then stay in the second-level cache. */
-enum { KQ_ITEM_ROWS = 128, KQ_ITEM_TOKENS = 264 };
+enum { KQ_ITEM_ROWS = 128, KQ_ITEM_TOKENS = 288 };
+
+enum { KQ_INPUT_OVERHANG = 32 }; /* slabs past the last that a kernel may read */
 
 /* Products go through their columns in slabs, which are 64 words of operands. */
 static inline int kq_slab_columns(const kq_format *format) {

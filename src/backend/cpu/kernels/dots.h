@@ -99,17 +99,19 @@ typedef struct {
     UNROLLED (t, (size).tokens) \
         UNROLLED (p, (size).panels)
 
+KQ_INLINE kq_float_lane narrow_term(dot_shape shape, kq_lane d, kq_lane dmin, const input_slab *input, size_t group,
+                                    kq_lane dot) {
+    const kq_float_lane input_d = broadcast_float(input->narrow.d + group);
+    if (!shape.has_min) return kq_term(kq_lane_float(d), input_d, to_floats(dot));
+    return kq_narrow_term_with_min(kq_lane_float(d), kq_lane_float(dmin), input_d, to_floats(dot),
+                                   broadcast_float(input->narrow.sum + group));
+}
+
 KQ_INLINE void add_narrow_terms(dot_shape shape, tile_size size, register_tile tile, span_weights weights,
                                 const input_slab *const *input, size_t group, register_tile dots) {
-    EACH_SUM (size, t, p) {
-        const kq_float_lane d = kq_lane_float(weights.scale[p]), dot = to_floats(dots[t][p]);
-        const kq_float_lane input_d = broadcast_float(input[t]->narrow.d + group);
-        const kq_float_lane term = shape.has_min
-                                       ? kq_narrow_term_with_min(d, kq_lane_float(weights.dmin[p]), input_d, dot,
-                                                                 broadcast_float(input[t]->narrow.sum + group))
-                                       : kq_term(d, input_d, dot);
-        tile[t][p] = kq_lane_bits(kq_lane_float(tile[t][p]) + term);
-    }
+    EACH_SUM (size, t, p)
+        tile[t][p] = kq_lane_bits(kq_lane_float(tile[t][p]) +
+                                  narrow_term(shape, weights.scale[p], weights.dmin[p], input[t], group, dots[t][p]));
 }
 
 /* Adds span `index` of a slab. */

@@ -3,12 +3,13 @@
 #include "backend/cpu/kernels/ceilings.h"
 #include "backend/cpu/kernels/choose.h"
 #include "backend/cpu/kernels/delta.h"
+#include "backend/cpu/kernels/embed.h"
 #include "backend/cpu/kernels/products.h"
 
 const kq_tier KQ_TIER = {
     .lanes = LANES,
     .tile_rows = TILE_ROWS,
-    .tile_tokens = TILE_TOKENS,
+    .tile_tokens = WIDEST_TOKENS,
     .input_slab_bytes = sizeof(input_slab),
     .prepare = prepare_codebooks,
     .quantize = quantize,
