@@ -1,0 +1,27 @@
+/* A Blackhole as a device. */
+#pragma once
+
+#include "backend/tt/chip.h"
+#include "backend/tt/heap.h"
+#include "backend/tt/tensix/routines.h"
+
+enum { KQ_TT_MAX_COMMANDS = 8192, KQ_TT_MAX_BATCH = 1 << 16 };
+
+typedef struct {
+    kq_device device;
+    kq_tt_chip chip;
+    kq_tt_heap heap;
+    kq_tt_routines routines;
+    kq_kernel kernels[2 * KQ_TT_MAX_FORMATS + KQ_OP_KINDS];
+    kq_tt_command commands[KQ_TT_MAX_COMMANDS]; /* as they are in GDDR, up to `uploaded` */
+    int uploaded;
+    kq_tt_batch_entry entries[KQ_TT_MAX_BATCH];
+} kq_tt_device;
+
+extern const kq_backend kq_tt_backend;
+
+/* Empty in a build without the firmware. */
+extern const uint8_t kq_tt_firmware[], kq_tt_firmware_end[];
+
+/* The device owns the transport from here on, even if this fails. */
+kq_status kq_tt_open(kq_tt_transport *transport, int tiles, const kq_device_info *info, kq_device **device);
