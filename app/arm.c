@@ -50,6 +50,7 @@ static void report_memory(const arm *opened) {
 
 void arm_close(arm *opened) {
     if (opened->model && opened->flags.verbose) report_memory(opened);
+    kq_generator_free(opened->generator);
     kq_model_free(opened->model);
     kq_device_close(opened->device);
     kq_tokenizer_free(opened->tokenizer);
@@ -101,6 +102,19 @@ void arm_load(arm *opened, int needed, int64_t wanted) {
     fprintf(stderr, "loaded %s, %.2f billion parameters, on %s in %.2f s, with a context of %d\n", info->architecture,
             (double)info->parameters / 1e9, kq_device_describe(opened->device).name, seconds_now() - start,
             info->context);
+}
+
+kq_model_options generator_options(const options *flags) {
+    kq_model_options load = flags->load;
+    load.speculation = !flags->no_speculation;
+    load.checkpoints = flags->checkpoints;
+    return load;
+}
+
+void arm_load_generator(arm *opened, int needed, int64_t wanted) {
+    opened->flags.load = generator_options(&opened->flags);
+    arm_load(opened, needed, wanted);
+    check(kq_generator_create(opened->model, opened->tokenizer, &opened->generator));
 }
 
 tokens arm_tokenize(arm *opened, const char *data, size_t size) {

@@ -15,6 +15,8 @@ typedef struct {
     kq_model *model;
     const kq_model_info *info;
     kq_sequence *sequence; /* the first */
+
+    kq_generator *generator; /* from arm_load_generator on */
 } arm;
 
 typedef struct {
@@ -31,6 +33,10 @@ void arm_close(arm *opened);
 void arm_open_device(arm *opened);
 /* Without -c, the context is `wanted` tokens if they fit, and else a usual one. It fails below `needed`. */
 void arm_load(arm *opened, int needed, int64_t wanted);
+/* The options that a generator's model is loaded with. */
+kq_model_options generator_options(const options *flags);
+/* arm_load with those options, and then the generator. Only with a tokenizer does it know where a text ends. */
+void arm_load_generator(arm *opened, int needed, int64_t wanted);
 
 /* With the tokens that the model wants around a text. */
 tokens arm_tokenize(arm *opened, const char *data, size_t size);

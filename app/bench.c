@@ -4,6 +4,7 @@
 #include "arm.h"
 #include "ceiling.h"
 #include "commands.h"
+#include "timeline.h"
 
 enum { WARMUP_STEPS = 4 };
 
@@ -63,13 +64,21 @@ static double tokens_per_second(bench *state, test run) {
     return (run.prompt + (double)run.steps * run.sequences) / (seconds_now() - start);
 }
 
+typedef struct {
+    char text[64];
+} label;
+
+static label name_of(test run) {
+    label name;
+    int used = snprintf(name.text, sizeof name, "%s%d", run.prompt ? "pp" : "tg", run.prompt + run.steps);
+    if (run.sequences > 1) used += snprintf(name.text + used, sizeof name - (size_t)used, " x %d", run.sequences);
+    if (run.depth) snprintf(name.text + used, sizeof name - (size_t)used, " @ d%d", run.depth);
+    return name;
+}
+
 static void print_row(const bench *state, test run, double mean, double deviation, double median) {
     const kq_model_info *info = state->model.info;
-    char name[64];
-    int used = snprintf(name, sizeof name, "%s%d", run.prompt ? "pp" : "tg", run.prompt + run.steps);
-    if (run.sequences > 1) used += snprintf(name + used, sizeof name - (size_t)used, " x %d", run.sequences);
-    if (run.depth) snprintf(name + used, sizeof name - (size_t)used, " @ d%d", run.depth);
-    printf("| %-22s | %10.2f ± %-8.2f | %10.2f |", name, mean, deviation, median);
+    printf("| %-22s | %10.2f ± %-8.2f | %10.2f |", name_of(run).text, mean, deviation, median);
 
     /* A step reads the weights once, and for each sequence reads the cache and rewrites the state. */
     const double cached = (run.depth + (run.prompt + run.steps) / 2.0) / info->context;
@@ -90,12 +99,21 @@ static json_t *result_json(const bench *state, test run, double mean, double dev
                      "total_bytes", (json_int_t)info->total_bytes, "measured_bytes", (json_int_t)info->measured_bytes);
 }
 
-static int compare_speeds(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+static void show_timeline(bench *state, test run) {
+    kq_model *model = state->model.model;
+    const int count = run.prompt ? MIN(run.prompt, state->model.info->batch) : 1;
+    reach_depth(state, run);
+    const kq_token *ids = draw_tokens(state, count * run.sequences);
+    for (int i = 0; i < run.sequences; i++) state->feeds[i] = (kq_feed){kq_model_sequence(model, i), ids + i, count, 1};
+    const label name = name_of((test){run.prompt ? count : 0, !run.prompt, run.depth, run.sequences});
+    timeline step = {name.text, state->limit};
+    check(
+        kq_model_timeline(model, state->feeds, run.sequences, state->model.flags.repetitions, &step.ops, &step.count));
+    report_timeline(step, state->results);
+    free(step.ops);
 }
 
-static void run_test(bench *state, test run) {
-    if (!run.prompt && !run.steps) return;
+static void time_test(bench *state, test run) {
     const int count = state->model.flags.repetitions;
     if (!state->model.flags.no_warmup)
         tokens_per_second(state, (test){run.prompt, MIN(run.steps, WARMUP_STEPS), run.depth, run.sequences});
@@ -107,9 +125,7 @@ static void run_test(bench *state, test run) {
         json_array_append_new(samples, json_real(speeds[i]));
     }
     for (int i = 0; i < count; i++) squares += (speeds[i] - mean) * (speeds[i] - mean);
-    qsort(speeds, (size_t)count, sizeof *speeds, compare_speeds);
-    const double deviation = sqrt(squares / MAX(count - 1, 1)),
-                 median = (speeds[(count - 1) / 2] + speeds[count / 2]) / 2;
+    const double deviation = sqrt(squares / MAX(count - 1, 1)), median = median_of(speeds, count);
     if (state->results)
         json_array_append_new(state->results, result_json(state, run, mean, deviation, median, samples));
     else print_row(state, run, mean, deviation, median);
@@ -117,16 +133,18 @@ static void run_test(bench *state, test run) {
     free(speeds);
 }
 
-static int largest(integer_list list) {
-    int most = 0;
-    for (int i = 0; i < list.count; i++) most = MAX(most, list.items[i]);
-    return most;
+static void run_test(bench *state, test run) {
+    if (run.prompt || run.steps) (state->model.flags.timeline ? show_timeline : time_test)(state, run);
 }
 
 int bench_command(const options *flags) {
+    if (flags->kernels + flags->timeline + !!flags->acceptances.items > 1)
+        fail_usage("give only one of --kernels, --timeline and --acceptance");
+    if (flags->drafts && !flags->acceptances.items) fail_usage("--drafts goes with --acceptance");
     if (flags->kernels) return bench_kernels_command(flags);
     if (flags->types || flags->shapes || flags->token_counts.items)
         fail_usage("--type, --shape and --tokens go with --kernels");
+    if (flags->acceptances.items) return bench_speculation_command(flags);
     const integer_list prompts = list_or(flags->prompt_lengths, (integer_list){(int[]){512}, 1});
     const integer_list steps = list_or(flags->decode_lengths, (integer_list){(int[]){128}, 1});
     const integer_list depths = list_or(flags->depths, (integer_list){(int[]){0}, 1});
@@ -140,13 +158,13 @@ int bench_command(const options *flags) {
     if (!settings.load.context) settings.load.context = context;
     bench state = {.results = wants_json(flags) ? json_array() : NULL, .model = arm_open(&settings), .random_state = 1};
     arm_open_device(&state.model);
-    if (!state.results) state.limit = measure_ceiling(state.model.device);
+    if (!state.results || flags->timeline) state.limit = measure_ceiling(state.model.device);
     arm_load(&state.model, context, context);
     state.prefilled = kq_model_sequence(state.model.model, sequences);
     state.ids = allocate((size_t)MAX(context, 2 * sequences), sizeof *state.ids);
     state.feeds = allocate((size_t)sequences, sizeof *state.feeds);
 
-    if (!state.results)
+    if (!state.results && !flags->timeline)
         printf("| %-22s | %21s | %10s | %18s |\n|---|--:|--:|--:|\n", "test", "tokens/s", "median", "share of ceiling");
     for (const int *depth = depths.items; depth < depths.items + depths.count; depth++) {
         for (int p = 0; p < prompts.count; p++) run_test(&state, (test){prompts.items[p], 0, *depth, 1});

@@ -13,6 +13,10 @@ ceiling measure_ceiling(kq_device *device);
 /* Prints a table cell with the share of whichever ceiling is nearer. */
 void print_share(ceiling limit, double bytes_per_second, double ops_per_second);
 
+/* Sorts the samples. */
+double median_of(double *samples, int count);
+int largest(integer_list list);
+
 /* Whether -o asks for JSON. */
 bool wants_json(const options *flags);
 

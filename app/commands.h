@@ -11,5 +11,6 @@ int perplexity_command(const options *flags);
 int battery_command(const options *flags);
 int bench_command(const options *flags);
 int bench_kernels_command(const options *flags);
+int bench_speculation_command(const options *flags);
 int selftest_command(const options *flags);
 int devices_command(const options *flags);

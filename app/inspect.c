@@ -11,7 +11,7 @@ static int dimensions_of(const kq_tensor_info *tensor) {
 }
 
 static const char *mtp_state(const kq_model_info *info) {
-    return info->mtp_present ? "skipped" : info->mtp_blocks ? "unavailable" : "none";
+    return info->mtp_loaded ? "loaded" : info->mtp_present ? "skipped" : info->mtp_blocks ? "unavailable" : "none";
 }
 
 static json_t *tensor_json(const kq_tensor_info *tensor) {
@@ -36,9 +36,11 @@ static void print_as_json(const kq_inspection *inspection, const char *device) {
     SET(max_context);
     SET(batch);
     SET(sequences);
+    SET(checkpoints);
     SET(weight_bytes);
     SET(cache_bytes);
     SET(state_bytes);
+    SET(checkpoint_bytes);
     SET(scratch_bytes);
     SET(total_bytes);
     SET(budget_bytes);
@@ -71,10 +73,10 @@ static void print_summary(const kq_inspection *inspection, const char *device) {
                info->mtp_present ? "holds it" : "declares it but lacks it");
     if (inspection->refusal) return;
     printf("\nOn %s, for %d x %d tokens in steps of %d:\n", device, info->sequences, info->context, info->batch);
-    const char *names[] = {"weights", "cache", "state", "scratch", "total", "budget"};
-    const uint64_t bytes[] = {info->weight_bytes,  info->cache_bytes, info->state_bytes,
+    const char *names[] = {"weights", "cache", "state", "checkpoints", "scratch", "total", "budget"};
+    const uint64_t bytes[] = {info->weight_bytes,  info->cache_bytes, info->state_bytes, info->checkpoint_bytes,
                               info->scratch_bytes, info->total_bytes, info->budget_bytes};
-    for (size_t i = 0; i < COUNT(names); i++) printf("  %-8s %12.1f MiB\n", names[i], mebibytes(bytes[i]));
+    for (size_t i = 0; i < COUNT(names); i++) printf("  %-11s %12.1f MiB\n", names[i], mebibytes(bytes[i]));
     fputs(info->fits ? "It fits." : "It does not fit.", stdout);
     info->max_context ? printf(" The longest context that fits is %d.\n", info->max_context)
                       : puts(" No context does.");
@@ -85,7 +87,9 @@ int inspect_command(const options *flags) {
     arm_open_device(&model);
     const kq_device_info device = kq_device_describe(model.device);
     kq_inspection *inspection;
-    check(kq_inspect(model.file, model.device, &flags->load, &inspection));
+    kq_model_options load = generator_options(flags);
+    if (!load.sequences) load.checkpoints = MAX(load.checkpoints, 0); /* as `run` has it; else as `serve` does */
+    check(kq_inspect(model.file, model.device, &load, &inspection));
     if (flags->json) {
         print_as_json(inspection, device.name);
     } else {

@@ -68,6 +68,12 @@ static const option table[] = {
      0, INT_MAX},
 
     {INSPECT, "--parallel", "-np", "N", INTEGER, IN(load.sequences), "sequences to plan for (default 1)", 1, 1024},
+    {RUN | INSPECT, "--no-speculation", NULL, NULL, SWITCH, IN(no_speculation),
+     "draft no tokens ahead, and leave out the MTP block; the text is the same"},
+    {RUN | BENCH, "--drafts", NULL, "N", INTEGER, IN(drafts), "tokens to draft at each step (default: as many as pay)",
+     1, KQ_MAX_DRAFTS},
+    {INSPECT, "--checkpoints", NULL, "N", INTEGER, IN(checkpoints),
+     "recurrent states saved for prompt reuse (default: 4 a sequence, if they fit)", 0, 4096},
     {INSPECT, "--ops", NULL, NULL, SWITCH, IN(list_ops), "list the ops in place of the tensors"},
 
     {WITH_ARMS, "--against", NULL, "ARM", TEXT, IN(against), "compare with another device, or with `expand`"},
@@ -86,6 +92,9 @@ static const option table[] = {
     {BENCH, "-r", "--repetitions", "N", INTEGER, IN(repetitions), "samples of each test (default 5)", 1, 100000},
     {BENCH, "--no-warmup", NULL, NULL, SWITCH, IN(no_warmup), "leave out the untimed first run of each test"},
     {BENCH, "-o", "--output", "md|json", TEXT, IN(format), "a table (default) or JSON"},
+    {BENCH, "--timeline", NULL, NULL, SWITCH, IN(timeline), "time each op of a step, beside its floor"},
+    {BENCH, "--acceptance", NULL, "PERCENT,...", LIST, IN(acceptances),
+     "time speculation with this share of the drafts made right", 0, 100},
     {BENCH, "--kernels", NULL, NULL, SWITCH, IN(kernels), "time matrix products alone; it needs no model"},
     {BENCH, "--type", NULL, "TYPE,...", TEXT, IN(types), "with --kernels: formats (default: all)"},
     {BENCH, "--shape", NULL, "RxC[xE],...", TEXT, IN(shapes),
@@ -181,7 +190,7 @@ static const option *find_option(command_id command, const char *argument, size_
 }
 
 options options_parse(command_id command, int count, char **arguments) {
-    options parsed = {.new_tokens = -1, .max_gap = 0.5f, .repetitions = 5, .format = "md"};
+    options parsed = {.new_tokens = -1, .checkpoints = KQ_AUTOMATIC, .max_gap = 0.5f, .repetitions = 5, .format = "md"};
     for (int i = 0; i < count; i++) {
         const size_t length = strcspn(arguments[i], "=");
         const option *row = find_option(command, arguments[i], length);

@@ -33,7 +33,8 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): there is o
     integer_list ids;
 
     int new_tokens;
-    bool ignore_end;
+    bool ignore_end, no_speculation;
+    int drafts, checkpoints;
     kq_sampling sampling; /* see options_sampling */
 
     const char *output_path;
@@ -45,10 +46,10 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): there is o
     float max_gap;
     bool list_prompts;
 
-    integer_list prompt_lengths, decode_lengths, depths, parallel, token_counts;
+    integer_list prompt_lengths, decode_lengths, depths, parallel, token_counts, acceptances;
     int repetitions;
     const char *format, *types, *shapes;
-    bool kernels, no_warmup;
+    bool kernels, timeline, no_warmup;
 
     uint64_t given; /* a bit for each row of the table */
 } options;

@@ -216,7 +216,7 @@ typedef struct {
 } kq_reply_part;
 
 typedef struct {
-    const kq_prompt *prompt; /* what is being answered; with NULL, all is content */
+    const kq_prompt *prompt;  /* what is being answered; with NULL, all is content */
     const char *const *stops; /* at most 16, of 1 to 256 bytes */
     int stop_count;
     void (*receive)(void *user, const kq_reply_part *part);
@@ -282,13 +282,16 @@ typedef struct {
     const char *architecture;
     int layers, vocabulary, trained_context;
     uint64_t parameters;
-    int mtp_blocks;   /* multi-token prediction blocks that the file declares; they are not run */
+    int mtp_blocks;   /* multi-token prediction blocks that the file declares */
     bool mtp_present; /* whether it also holds their tensors */
+    bool mtp_loaded;  /* whether the first of them drafts */
 
-    int context, batch, sequences; /* the options, with their defaults filled in */
+    /* The options, with their defaults filled in. A model without recurrent layers needs no checkpoints. */
+    int context, batch, sequences, checkpoints;
+    bool speculation;
 
     /* Bytes on the device. The attention cache grows with the context; the recurrent state does not. */
-    uint64_t weight_bytes, cache_bytes, state_bytes, scratch_bytes, total_bytes;
+    uint64_t weight_bytes, cache_bytes, state_bytes, checkpoint_bytes, scratch_bytes, total_bytes;
     uint64_t budget_bytes;
     uint64_t measured_bytes; /* what loading took from an accelerator's free memory; otherwise 0 */
     bool fits;
@@ -350,6 +353,18 @@ typedef struct {
  * its tokens alone. KQ_ERROR_ARGUMENT and KQ_ERROR_CONTEXT change nothing; any other failure clears the sequences. */
 KQ_API kq_status kq_model_step(kq_model *model, const kq_feed *feeds, int count);
 
+typedef struct {
+    char shape[128];     /* the op, with its formats and sizes */
+    double seconds;      /* the median */
+    uint64_t bytes;      /* of weights and remembered values that it must read or write */
+    uint64_t operations; /* multiplies plus adds */
+} kq_op_time;
+
+/* Times each op of a step that fits in one batch, `repetitions` times. It gives no results, and clears the feeds'
+ * sequences. The caller frees *ops with free(). */
+KQ_API kq_status kq_model_timeline(kq_model *model, const kq_feed *feeds, int count, int repetitions, kq_op_time **ops,
+                                   int *op_count);
+
 /* ---- Generation ---- */
 
 /* Answers requests, one in each of a model's sequences, together. An answer depends on its request alone: not on the
@@ -360,7 +375,7 @@ typedef struct kq_generator kq_generator;
 KQ_API kq_status kq_generator_create(kq_model *model, const kq_tokenizer *tokenizer, kq_generator **generator);
 KQ_API void kq_generator_free(kq_generator *generator);
 
-enum { KQ_MAX_TOP_LOGPROBS = 20 };
+enum { KQ_MAX_TOP_LOGPROBS = 20, KQ_MAX_DRAFTS = 7, KQ_NO_DRAFTS = -1 };
 
 typedef struct {
     const kq_token *tokens; /* the prompt */
@@ -372,6 +387,7 @@ typedef struct {
     bool ignore_end; /* go on past a token that ends a text */
     bool logprobs;
     int top_logprobs;
+    int drafts; /* with speculation, the tokens to draft at each step; 0 for as many as pay, or KQ_NO_DRAFTS */
     /* For tests and benchmarks: `limit` tokens that replace whatever is drafted for those places of the answer. They
      * set how many drafts are accepted, and cannot change the answer. */
     const kq_token *imposed_drafts;

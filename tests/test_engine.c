@@ -227,7 +227,8 @@ static void test_the_plan(void **state) {
             weights_end = kq_constant_of(*weight)->offset + kq_constant_of(*weight)->size;
         }
     }
-    assert_ptr_equal(program->ops[0].embed.table, program->ops[program->head].matmul.products[0].weight);
+    assert_ptr_equal(program->ops[0].embed.table,
+                     program->ops[program->stages[KQ_STAGE_MODEL].head].matmul.products[0].weight);
     assert_int_equal(weights_end, forecast.plan.constants);
     for (const kq_buffer *buffer = program->buffers; buffer; buffer = buffer->next) unpacked += buffer->size;
     assert_true(forecast.plan.values < unpacked / 6);

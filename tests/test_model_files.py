@@ -86,7 +86,7 @@ def test_another_form_of_one_model(program, preset, edit, flags):
 def test_mtp_blocks_and_shards(program, options, mtp):
     plain, other = program.synth(HYBRID), program.synth(f"{HYBRID} {options}")
     assert program.logits(other).tobytes() == program.logits(plain).tobytes()
-    report = program.json("inspect", "-m", other, "--json")
+    report = program.json("inspect", "-m", other, "--json", "--no-speculation")
     assert (report["mtp"], report["layers"]) == (mtp, 2)
     assert report["weight_bytes"] == program.json("inspect", "-m", plain, "--json")["weight_bytes"]
 

@@ -10,17 +10,19 @@ static double mebibytes(uint64_t bytes) { return (double)bytes / (1 << 20); }
 
 static kq_status check_fit(const kq_model_info *info, const kq_device *device, const kq_model_options *options) {
     if (info->fits) return KQ_OK;
-    char shorter[64] = "";
+    char shorter[64] = "", checkpoints[64] = "";
+    if (info->checkpoints)
+        snprintf(checkpoints, sizeof checkpoints, ", checkpoints %.1f", mebibytes(info->checkpoint_bytes));
     if (info->max_context) snprintf(shorter, sizeof shorter, "a context of at most %d (-c), ", info->max_context);
     return kq_fail(
         KQ_ERROR_MEMORY,
         "the model does not fit on device %s: at a context of %d it needs %.1f MiB (weights %.1f, cache %.1f, "
-        "state %.1f, scratch %.1f), but %s %.1f MiB. Ways out: %s%sa smaller batch (-b), a smaller "
+        "state %.1f%s, scratch %.1f), but %s %.1f MiB. Ways out: %s%s%sa smaller batch (-b), a smaller "
         "quantization, or another --device",
         device->info.name, info->context, mebibytes(info->total_bytes), mebibytes(info->weight_bytes),
-        mebibytes(info->cache_bytes), mebibytes(info->state_bytes), mebibytes(info->scratch_bytes),
+        mebibytes(info->cache_bytes), mebibytes(info->state_bytes), checkpoints, mebibytes(info->scratch_bytes),
         options->memory_budget ? "the memory budget is" : "the free memory is", mebibytes(info->budget_bytes), shorter,
-        options->expand ? "leaving out --expand, " : "");
+        options->expand ? "leaving out --expand, " : "", info->mtp_loaded ? "--no-speculation, " : "");
 }
 
 static kq_status allocate_host_memory(kq_model *model) {
@@ -65,7 +67,8 @@ static void release_blocks(void *user, const void *blocks, size_t size) {
 static kq_status upload_weight(kq_device *device, const kq_constant *constant, upload_progress *progress) {
     const kq_weight *weight = &constant->weight;
     const kq_origin *origin = &constant->origin;
-    kq_weight_source source = {origin->format, kq_weight_blocks(weight), .sent = release_blocks, .user = progress};
+    kq_weight_source source = {origin->format, kq_weight_blocks(weight), .sent = release_blocks, .user = progress,
+                               .skipped_rows = origin->skipped_rows};
     if (origin->expert_rows != weight->rows)
         source.expert_stride = (size_t)origin->expert_rows * kq_row_bytes(origin->format, weight->columns);
     return kq_upload_weight(device, weight, &source);
@@ -76,7 +79,8 @@ static kq_status upload_constants(kq_model *model, const kq_model_options *optio
     upload_progress progress = {options};
     for (const kq_constant *constant = constants; constant; constant = constant->next)
         if (!constant->is_vector)
-            progress.total += constant->origin.size / constant->origin.expert_rows * constant->weight.rows;
+            progress.total += kq_row_bytes(constant->origin.format, constant->weight.columns) * constant->weight.rows *
+                              constant->weight.experts;
     for (const kq_constant *constant = constants; constant; constant = constant->next) {
         if (!constant->is_vector) KQ_TRY(upload_weight(model->device, constant, &progress));
         else if (constant->size) /* else only a derivation reads it */ KQ_TRY(upload_vector(model->device, constant));
@@ -98,10 +102,10 @@ static kq_status load(kq_model *model, const kq_file *file, kq_model_options opt
 
     KQ_TRY(allocate_host_memory(model));
     KQ_TRY(backend->allocate(device, forecast->plan.total, false, &model->memory));
-    model->schedule = kq_plan_place(&forecast->program, &forecast->plan, model->memory);
+    kq_plan_place(&forecast->program, &forecast->plan, model->memory, model->schedules);
     KQ_TRY(upload_constants(model, &options));
-    if (backend->prepare) KQ_TRY(backend->prepare(device, &model->schedule));
-    model->prepared = true;
+    for (; backend->prepare && model->prepared < forecast->program.stage_count; model->prepared++)
+        KQ_TRY(backend->prepare(device, &model->schedules[model->prepared]));
 
     const uint64_t free_after = backend->free_bytes(device);
     if (!device->host_memory && free_after < free_before) forecast->info.measured_bytes = free_before - free_after;
@@ -123,7 +127,7 @@ kq_status kq_model_load(const kq_file *file, kq_device *device, const kq_model_o
 void kq_model_free(kq_model *model) {
     if (!model) return;
     const kq_backend *backend = model->device->backend;
-    if (model->prepared && backend->forget) backend->forget(model->device, &model->schedule);
+    for (int i = 0; i < model->prepared && backend->forget; i++) backend->forget(model->device, &model->schedules[i]);
     if (model->memory) backend->release(model->device, model->memory, model->forecast.plan.total, false);
     kq_forecast_clear(&model->forecast);
     free(model->sequences);

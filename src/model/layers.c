@@ -17,26 +17,37 @@ void kq_add_residual(kq_net *net, const kq_value *x, const kq_value *input, cons
     kq_multiply(net, (kq_matmul_op){input, .products = {product}});
 }
 
+const kq_weight *kq_matrix_or(kq_net *net, const char *name, const kq_weight *shared) {
+    return kq_net_find(net, name) ? kq_net_matrix(net, name, shared->columns, shared->rows) : shared;
+}
+
+const kq_value *kq_embed(kq_net *net, const kq_weight *table) {
+    const kq_value *x = kq_program_value(net->program, net->width, 1);
+    kq_program_add(net->program, (kq_op){KQ_OP_EMBED, .embed = {table, x}});
+    return x;
+}
+
 const kq_value *kq_embedding(kq_net *net) {
     const kq_gguf_tensor *table = kq_net_find(net, "token_embd.weight");
     const int vocabulary = table ? (int)KQ_MAX(1, KQ_MIN(table->shape[1], KQ_MAX_SIZE)) : 1;
     net->embedding = kq_net_matrix(net, "token_embd.weight", net->width, vocabulary);
-    const kq_value *x = kq_program_value(net->program, net->width, 1);
-    kq_program_add(net->program, (kq_op){KQ_OP_EMBED, .embed = {net->embedding, x}});
-    return x;
+    return kq_embed(net, net->embedding);
+}
+
+void kq_head_stage(kq_net *net, const kq_value *x, const kq_vector *norm, kq_product head) {
+    kq_program *program = net->program;
+    kq_stage stage = {.head = program->op_count, .hidden = x, .norm = norm};
+    head.output = stage.logits = kq_program_value(program, head.weight->rows, 0);
+    kq_multiply(net, (kq_matmul_op){x, norm, .outputs_only = true, .products = {head}});
+    stage.picks = kq_program_value(program, 1, 0);
+    kq_program_add(program, (kq_op){KQ_OP_PICK, .pick = {stage.logits, stage.picks}});
+    kq_program_end_stage(program, stage);
 }
 
 void kq_head(kq_net *net, const kq_value *x) {
-    kq_program *program = net->program;
     const int vocabulary = net->embedding->rows;
     const kq_vector *norm = kq_net_vector(net, "output_norm.weight", net->width);
-    kq_product head = {.weight = net->embedding};
-    if (kq_net_find(net, "output.weight")) head.weight = kq_net_matrix(net, "output.weight", net->width, vocabulary);
-    head.bias = kq_net_optional(net, "output.bias", kq_whole(vocabulary));
-
-    program->head = program->op_count;
-    head.output = program->logits = kq_program_value(program, vocabulary, 0);
-    kq_multiply(net, (kq_matmul_op){x, norm, .outputs_only = true, .products = {head}});
-    program->picks = kq_program_value(program, 1, 0);
-    kq_program_add(program, (kq_op){KQ_OP_PICK, .pick = {program->logits, program->picks}});
+    net->output = kq_matrix_or(net, "output.weight", net->embedding);
+    kq_head_stage(net, x, norm,
+                  (kq_product){net->output, .bias = kq_net_optional(net, "output.bias", kq_whole(vocabulary))});
 }

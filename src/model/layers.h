@@ -29,8 +29,17 @@ typedef struct {
 /* The top few of many SwiGLU experts, weighted by the softmax of their router logits. */
 void kq_mixture_of_experts(kq_net *net, const kq_value *x, const char *norm, kq_experts_style style);
 
+/* After the head: the file's multi-token prediction block, if it has one and the program wants it. */
+void kq_mtp_block(kq_net *net, kq_attention_style style, void (*feed_forward)(kq_net *net, const kq_value *x));
+
 /* ---- What layers are made of ---- */
 
+/* The tensor `name` if the file has it, in the shape of `shared`, which stands in for it otherwise. */
+const kq_weight *kq_matrix_or(kq_net *net, const char *name, const kq_weight *shared);
+/* Each token's row of the table. */
+const kq_value *kq_embed(kq_net *net, const kq_weight *table);
+/* Ends a stage with the logits of `x` and their pick. */
+void kq_head_stage(kq_net *net, const kq_value *x, const kq_vector *norm, kq_product head);
 /* A product into a new value. */
 kq_product kq_project(kq_net *net, const kq_weight *weight);
 /* Adds a matmul op, and counts its products. */

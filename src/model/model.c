@@ -41,8 +41,8 @@ static kq_status check_unread_tensors(const kq_file *file, const kq_program *pro
     const kq_gguf_tensor *tensor;
     for (size_t i = 0; (tensor = kq_gguf_tensor_at(file, i)); i++) {
         const kq_constant *constant = kq_program_find(program, tensor->name);
-        if (constant) info->parameters += (uint64_t)constant->origin.elements;
-        else if (is_mtp_tensor(tensor->name, info)) info->mtp_present = true;
+        if (is_mtp_tensor(tensor->name, info)) info->mtp_present = true;
+        else if (constant) info->parameters += (uint64_t)constant->origin.elements;
         else if (!starts_with(tensor->name, "v.") && !starts_with(tensor->name, "mm.")) /* a vision tower */
             return kq_fail(KQ_ERROR_UNSUPPORTED,
                            "tensor %s has no place in a %s model of %d layers as this build runs it", tensor->name,
@@ -68,7 +68,8 @@ static kq_status build(const kq_file *file, kq_program *program, kq_model_info *
 
     found->build(&net);
     KQ_TRY(program->status);
-    info->vocabulary = program->logits->width;
+    info->vocabulary = net.embedding->rows;
+    info->mtp_loaded = program->stage_count > KQ_STAGE_DRAFT;
     return check_unread_tensors(file, program, info);
 }
 

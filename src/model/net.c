@@ -141,6 +141,17 @@ const kq_weight *kq_net_matrix(kq_net *net, const char *name, int columns, int r
     return kq_net_experts(net, name, columns, rows, 1);
 }
 
+const kq_weight *kq_net_half(kq_net *net, const char *name, int columns, int rows, int half) {
+    kq_origin origin;
+    name = find_origin(net, name, 2 * columns, rows, 1, &origin);
+    if (origin.format && columns % origin.format->type.block_weights)
+        kq_net_fail(net, KQ_ERROR_UNSUPPORTED, "the halves of tensor %s are not whole blocks", name);
+    /* The same bytes are twice the rows at half the length, and a half is every other one of them. */
+    origin.first = half;
+    origin.skipped_rows = 1;
+    return kq_program_weight(net->program, name, origin, columns, rows, 1);
+}
+
 const kq_vector *kq_net_table(kq_net *net, const char *name, int columns, int rows) {
     kq_origin origin;
     name = find_origin(net, name, columns, rows, 1, &origin);

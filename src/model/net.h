@@ -18,7 +18,7 @@ typedef struct {
     int layers, width, trained_context;
     float epsilon;
     int layer;
-    const kq_weight *embedding;
+    const kq_weight *embedding, *output;
     const kq_vector *rope_divisors; /* or NULL */
 } kq_net;
 
@@ -53,6 +53,8 @@ const kq_weight *kq_net_experts(kq_net *net, const char *name, int columns, int 
 /* The tensor `name`, unless the file has `fused`: then these rows of that. */
 const kq_weight *kq_net_part(kq_net *net, const char *name, const char *fused, int columns, kq_slice rows, int experts);
 const kq_weight *kq_net_matrix(kq_net *net, const char *name, int columns, int rows);
+/* Half 0 or 1 of each row of a matrix with twice `columns`. */
+const kq_weight *kq_net_half(kq_net *net, const char *name, int columns, int rows, int half);
 const kq_vector *kq_net_vector(kq_net *net, const char *name, int length);
 /* A small matrix, read as a vector of its rows. */
 const kq_vector *kq_net_table(kq_net *net, const char *name, int columns, int rows);

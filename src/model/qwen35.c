@@ -2,12 +2,16 @@
  * RoPE over the start of each head. */
 #include "model/architectures.h"
 
+static void feed_forward(kq_net *net, const kq_value *x) { kq_feed_forward(net, x, "post_attention_norm.weight"); }
+
 void kq_build_qwen35(kq_net *net) {
+    const kq_attention_style style = {.head_norm = true, .gated = true};
     const kq_value *x = kq_embedding(net);
     while (kq_next_layer(net)) {
         if (kq_layer_is_recurrent(net)) kq_gated_delta_net(net, x);
-        else kq_attention(net, x, (kq_attention_style){.head_norm = true, .gated = true});
-        kq_feed_forward(net, x, "post_attention_norm.weight");
+        else kq_attention(net, x, style);
+        feed_forward(net, x);
     }
     kq_head(net, x);
+    kq_mtp_block(net, style, feed_forward);
 }

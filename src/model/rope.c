@@ -3,29 +3,14 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/series.h"
+
 typedef struct {
     double log_base;
     double factor;              /* positions are divided by it */
     double ramp_low, ramp_high; /* YaRN: pairs up to the first escape the factor, and pairs from the second take it */
     const kq_vector *divisors;
 } rope_recipe;
-
-/* libm's last bit differs between machines, so these two are series. Of libm they use only exact functions. */
-
-static double logarithm(double x) {
-    int exponent;
-    const double mantissa = frexp(x, &exponent), s = (mantissa - 1) / (mantissa + 1);
-    double series = 0;
-    for (int odd = 39; odd > 0; odd -= 2) series = series * (s * s) + 2.0 / odd;
-    return exponent * M_LN2 + s * series;
-}
-
-static double exponential(double x) {
-    const double twos = floor(x / M_LN2), rest = x - twos * M_LN2;
-    double series = 1;
-    for (int n = 20; n > 0; n--) series = 1 + series * rest / n;
-    return ldexp(series, (int)twos);
-}
 
 static kq_status derive_steps(const void *recipe, int pairs, void *elements) {
     const rope_recipe *rope = recipe;
@@ -36,7 +21,8 @@ static kq_status derive_steps(const void *recipe, int pairs, void *elements) {
     for (int i = 0; i < pairs && !status; i++) {
         const double ramp = (i - rope->ramp_low) / KQ_MAX(rope->ramp_high - rope->ramp_low, 0.001);
         const double scaled = KQ_MIN(KQ_MAX(ramp, 0), 1);
-        double turns = exponential(-rope->log_base * i / pairs) * (scaled / rope->factor + (1 - scaled)) / (2 * M_PI);
+        double turns =
+            kq_exponential(-rope->log_base * i / pairs) * (scaled / rope->factor + (1 - scaled)) / (2 * M_PI);
         if (divisors) turns /= ((const float *)divisors)[i];
         if (isfinite(turns)) steps[i] = (uint32_t)(uint64_t)((turns - floor(turns)) * 0x1p32 + 0.5);
         else
@@ -49,7 +35,7 @@ static kq_status derive_steps(const void *recipe, int pairs, void *elements) {
 /* The pair, as a real number, that turns this many times over the original context. */
 static double pair_that_turns(kq_net *net, const rope_recipe *rope, int pairs, double turns) {
     const int context = kq_net_size(net, "rope.scaling.original_context_length", net->trained_context);
-    return pairs * logarithm(context / (2 * M_PI * turns)) / rope->log_base;
+    return pairs * kq_logarithm(context / (2 * M_PI * turns)) / rope->log_base;
 }
 
 /* Writers put 0 for "not set". */
@@ -74,7 +60,7 @@ const kq_vector *kq_rope(kq_net *net, int head_size, float *gain) {
     const double base = setting(net, "rope.freq_base", 10000);
     if (base <= 1) kq_net_fail(net, KQ_ERROR_FORMAT, "%s.rope.freq_base must be above 1", net->architecture);
 
-    rope_recipe rope = {logarithm(base), .ramp_low = -2, .ramp_high = -1, .divisors = divisors_of(net, pairs)};
+    rope_recipe rope = {kq_logarithm(base), .ramp_low = -2, .ramp_high = -1, .divisors = divisors_of(net, pairs)};
     rope.factor = setting(net, "rope.scaling.factor", setting(net, "rope.scale_linear", 1));
     double amplitude = setting(net, "rope.scaling.attn_factor", 1);
     const kq_string scaling = kq_net_string(net, "rope.scaling.type", "linear");
@@ -83,7 +69,7 @@ const kq_vector *kq_rope(kq_net *net, int head_size, float *gain) {
         const double high = ceil(pair_that_turns(net, &rope, pairs, setting(net, "rope.scaling.yarn_beta_slow", 1)));
         rope.ramp_low = KQ_MAX(low, 0);
         rope.ramp_high = KQ_MIN(high, rotated - 1);
-        if (rope.factor > 1) amplitude *= 1 + 0.1 * logarithm(rope.factor);
+        if (rope.factor > 1) amplitude *= 1 + 0.1 * kq_logarithm(rope.factor);
     } else if (kq_string_is(scaling, "none")) {
         rope.factor = 1;
     } else if (!kq_string_is(scaling, "linear")) {

@@ -1,18 +1,16 @@
 #include "program/plan.h"
 
-#include <limits.h>
-
 #include "program/operands.h"
 
 static size_t aligned(size_t size) { return KQ_ROUND_UP(size, KQ_ALIGNMENT); }
 
 /* sum + count * size, held to the limit. */
 static uint64_t add_bytes(uint64_t sum, uint64_t count, uint64_t size) {
-    return size > (KQ_PLAN_LIMIT - sum) / count ? KQ_PLAN_LIMIT : sum + count * size;
+    return count && size > (KQ_PLAN_LIMIT - sum) / count ? KQ_PLAN_LIMIT : sum + count * size;
 }
 
 static void place_constant(const kq_device *device, kq_constant *constant, uint64_t *end) {
-    if (constant->size || constant->refused) return;
+    if (constant->size || constant->refused || constant->whole) return;
     constant->offset = *end;
     constant->size = constant->is_vector ? (size_t)constant->vector.length * sizeof(float)
                                          : device->backend->weight_bytes(device, &constant->weight);
@@ -37,7 +35,8 @@ static uint64_t plan_constants(kq_program *program, const kq_device *device) {
 /* The last op that must leave a value alone. A GPU may start an op while the one before still reads its inputs, and
  * the head may be run again. */
 static int last_protected_op(const kq_program *program, const kq_buffer *buffer) {
-    return buffer->last_op >= program->head ? INT_MAX : buffer->last_op + 1;
+    const kq_stage *model = &program->stages[KQ_STAGE_MODEL];
+    return KQ_MAX(buffer->last_op + 1, buffer->last_op >= model->head ? model->end : 0);
 }
 
 /* Gives each value in turn the lowest gap between the live ones, which are listed by offset. */
@@ -69,32 +68,47 @@ static bool has_refused_weight(const kq_op *op) {
     return false;
 }
 
-kq_plan kq_plan_memory(kq_program *program, const kq_device *device, kq_limits limits) {
-    kq_plan plan = {limits, .constants = plan_constants(program, device), .values = plan_values(program, &limits)};
+kq_plan kq_plan_memory(kq_program *program, const kq_device *device, kq_limits limits, int checkpoints) {
+    kq_plan plan = {limits, checkpoints, .constants = plan_constants(program, device),
+                    .values = plan_values(program, &limits)};
     for (kq_op *op = program->ops; op < program->ops + program->op_count; op++) {
         if (op->kind == KQ_OP_ATTENTION || op->kind == KQ_OP_DELTA) {
             uint64_t *sum = op->kind == KQ_OP_ATTENTION ? &plan.cache : &plan.state;
             op->memory_stride = aligned(device->backend->memory_bytes(device, op, limits.context));
             *sum = add_bytes(*sum, (uint64_t)limits.sequences, op->memory_stride);
         }
+        if (op->kind == KQ_OP_DELTA)
+            plan.saved_states = add_bytes(plan.saved_states, (uint64_t)checkpoints, op->memory_stride);
         if (has_refused_weight(op)) continue;
         const size_t workspace = aligned(device->backend->workspace_bytes(device, op, &limits));
         plan.workspace = KQ_MAX(plan.workspace, workspace);
     }
-    const uint64_t parts[] = {plan.constants, plan.cache, plan.state, plan.values, plan.workspace};
+    const uint64_t parts[] = {plan.constants, plan.cache, plan.state, plan.saved_states, plan.values, plan.workspace};
     for (size_t i = 0; i < KQ_COUNT(parts); i++) plan.total = add_bytes(plan.total, 1, parts[i]);
     return plan;
 }
 
-kq_schedule kq_plan_place(kq_program *program, const kq_plan *plan, uint8_t *base) {
+static void place_views(const kq_op *op) {
+    const kq_operands operands = kq_operands_of(op);
+    for (const kq_weight *const *weight = operands.weights; *weight; weight++) {
+        kq_constant *view = kq_constant_of(*weight);
+        if (view->whole) view->weight.data = view->whole->data;
+    }
+}
+
+void kq_plan_place(kq_program *program, const kq_plan *plan, uint8_t *base, kq_schedule schedules[KQ_STAGES]) {
     for (kq_constant *constant = program->constants; constant; constant = constant->next)
         *(constant->is_vector ? &constant->vector.data : &constant->weight.data) = base + constant->offset;
     uint8_t *next = base + plan->constants;
     for (kq_op *op = program->ops; op < program->ops + program->op_count; op++) {
         op->memory = op->memory_stride ? next : NULL;
-        next += op->memory_stride * (size_t)plan->limits.sequences;
+        next +=
+            op->memory_stride * (size_t)(plan->limits.sequences + (op->kind == KQ_OP_DELTA ? plan->checkpoints : 0));
+        place_views(op);
     }
     for (kq_buffer *buffer = program->buffers; buffer; buffer = buffer->next)
         buffer->value.data = next + buffer->offset;
-    return (kq_schedule){program->ops, program->op_count, program->head, plan->limits, next + plan->values};
+    for (const kq_stage *stage = program->stages; stage < program->stages + program->stage_count; stage++)
+        *schedules++ = (kq_schedule){program->ops + stage->first, stage->end - stage->first, stage->head - stage->first,
+                                     plan->limits, next + plan->values};
 }

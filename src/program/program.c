@@ -73,6 +73,13 @@ const kq_weight *kq_program_weight(kq_program *program, const char *name, kq_ori
     return constant ? &constant->weight : &placeholder_weight.weight;
 }
 
+const kq_weight *kq_program_first_rows(kq_program *program, const kq_weight *whole, int rows) {
+    kq_constant contents = {.weight = *whole, .whole = whole};
+    contents.weight.rows = rows;
+    const kq_constant *view = kq_program_keep(program, &contents, sizeof contents);
+    return view ? &view->weight : &placeholder_weight.weight;
+}
+
 static const kq_vector *add_vector(kq_program *program, kq_constant contents) {
     contents.is_vector = true;
     const kq_constant *constant = add_constant(program, contents);
@@ -122,6 +129,12 @@ void kq_program_add(kq_program *program, kq_op op) {
     for (const kq_weight *const *weight = operands.weights; *weight; weight++)
         *(op.kind == KQ_OP_EMBED ? &kq_constant_of(*weight)->embedded : &kq_constant_of(*weight)->multiplied) = true;
     program->ops[program->op_count++] = op;
+}
+
+void kq_program_end_stage(kq_program *program, kq_stage stage) {
+    stage.first = program->stage_count ? program->stages[program->stage_count - 1].end : 0;
+    stage.end = program->op_count;
+    program->stages[program->stage_count++] = stage;
 }
 
 const uint8_t *kq_weight_blocks(const kq_weight *weight) {

@@ -16,6 +16,7 @@ typedef struct {
     int64_t elements;
     int64_t first;       /* the part's first row, or a vector's first element */
     int64_t expert_rows; /* rows from one matrix of the tensor to the next */
+    int skipped_rows;    /* of the tensor, after each of the part's */
 } kq_origin;
 
 /* Computes a vector that no tensor holds. It runs at load, and may read weights. */
@@ -31,6 +32,7 @@ typedef struct kq_constant {
     kq_origin origin;
     kq_derivation *derive;
     const void *recipe;
+    const kq_weight *whole; /* of a view, which has no memory of its own and is not in the program's list */
 
     bool embedded, multiplied;     /* by some op */
     const kq_kernel *kernel;       /* from admission: the matmul's if it has one */
@@ -51,13 +53,25 @@ typedef struct kq_buffer {
     struct kq_buffer *next_live; /* for the plan */
 } kq_buffer;
 
+/* Consecutive ops that run as one schedule. */
+typedef struct {
+    int first, head, end;   /* `head` is as in kq_schedule */
+    const kq_value *hidden; /* the residual stream that the stage leaves */
+    const kq_vector *norm;  /* that a head applies to `hidden` */
+    const kq_value *logits, *picks;
+} kq_stage;
+
+/* A program is the model, and perhaps an MTP block, which is followed by either of its two heads. */
+typedef enum { KQ_STAGE_MODEL, KQ_STAGE_DRAFT, KQ_STAGE_SHORT_HEAD, KQ_STAGE_WHOLE_HEAD, KQ_STAGES } kq_stage_id;
+
 typedef struct {
     kq_status status;
-    bool expand;
+    bool expand, wants_mtp;
     kq_op *ops;
     int op_count, op_room;
-    int head; /* as in kq_schedule */
-    const kq_value *logits, *picks;
+    kq_stage stages[KQ_STAGES];
+    int stage_count;
+    const kq_value *draft_input; /* the hidden states that the MTP block starts from */
     kq_constant *constants, *last_constant;
     kq_buffer *buffers, *last_buffer;
     void *tensors;     /* a search tree of constants by name */
@@ -81,12 +95,17 @@ void *kq_program_keep(kq_program *program, const void *data, size_t size);
 /* Names must outlive the program. */
 const kq_weight *kq_program_weight(kq_program *program, const char *name, kq_origin origin, int columns, int rows,
                                    int experts);
+/* A view of a matrix's first rows: all, or a multiple of KQ_UPLOAD_ROWS. The program must also multiply by the whole.
+ */
+const kq_weight *kq_program_first_rows(kq_program *program, const kq_weight *whole, int rows);
 const kq_vector *kq_program_vector(kq_program *program, const char *name, kq_origin origin, int length);
 const kq_vector *kq_program_derived(kq_program *program, const char *name, int length, kq_derivation *derive,
                                     const void *recipe, size_t recipe_size);
 /* `rows` is as in kq_buffer. */
 const kq_value *kq_program_value(kq_program *program, int width, int rows);
 void kq_program_add(kq_program *program, kq_op op);
+/* Makes a stage of the ops that were added since the last one. */
+void kq_program_end_stage(kq_program *program, kq_stage stage);
 
 /* The first part of the tensor with this name, or NULL if the program does not read it. */
 const kq_constant *kq_program_find(const kq_program *program, const char *name);

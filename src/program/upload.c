@@ -1,6 +1,7 @@
 #include "program/upload.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/error.h"
 #include "base/half.h"
@@ -16,23 +17,34 @@ static void expand(const kq_format *format, const uint8_t *blocks, int64_t weigh
     }
 }
 
-/* Sends parts no larger than `most`, through `expanded` unless that is NULL. */
+/* Puts rows that lie `stride` bytes apart one after the other, in the weight's format. */
+static void restage(const kq_weight *weight, const kq_format *format, const uint8_t *blocks, size_t stride,
+                    int64_t rows, uint8_t *staging) {
+    const size_t row_bytes = kq_row_bytes(weight->format, weight->columns);
+    for (int64_t row = 0; row < rows; row++, blocks += stride, staging += row_bytes) {
+        if (weight->format == format) memcpy(staging, blocks, row_bytes);
+        else expand(format, blocks, weight->columns, (uint16_t *)staging);
+    }
+}
+
+/* Sends parts no larger than `most`, through `staging` unless that is NULL. */
 static kq_status send_parts(kq_device *device, const kq_weight *weight, const kq_weight_source *source,
-                            kq_weight_part most, uint16_t *expanded) {
+                            kq_weight_part most, uint8_t *staging) {
     const size_t row_bytes = kq_row_bytes(source->format, weight->columns);
-    const size_t expert_stride = source->expert_stride ? source->expert_stride : row_bytes * (size_t)weight->rows;
+    const size_t row_stride = row_bytes * (size_t)(1 + source->skipped_rows);
+    const size_t expert_stride = source->expert_stride ? source->expert_stride : row_stride * (size_t)weight->rows;
     for (int64_t expert = 0; expert < weight->experts; expert += most.experts) {
         for (int64_t row = 0; row < weight->rows; row += most.rows) {
-            const uint8_t *blocks = (const uint8_t *)source->blocks + expert * expert_stride + row * row_bytes;
+            const uint8_t *blocks = (const uint8_t *)source->blocks + expert * expert_stride + row * row_stride;
             const kq_weight_part part = {
                 .expert = (int)expert,
                 .experts = (int)KQ_MIN(most.experts, weight->experts - expert),
                 .first_row = (int)row,
                 .rows = (int)KQ_MIN(most.rows, weight->rows - row),
-                .blocks = expanded ? (const void *)expanded : blocks,
+                .blocks = staging ? staging : blocks,
             };
             const int64_t rows = (int64_t)part.experts * part.rows;
-            if (expanded) expand(source->format, blocks, rows * weight->columns, expanded);
+            if (staging) restage(weight, source->format, blocks, row_stride, rows, staging);
             KQ_TRY(device->backend->upload(device, weight, &part));
             if (source->sent) source->sent(source->user, blocks, rows * row_bytes);
         }
@@ -46,11 +58,12 @@ kq_status kq_upload_weight(kq_device *device, const kq_weight *weight, const kq_
     const size_t rows = KQ_MAX(part_bytes / row_bytes / KQ_UPLOAD_ROWS, 1) * KQ_UPLOAD_ROWS;
     kq_weight_part most = {.rows = (int)KQ_MIN(rows, (size_t)weight->rows), .experts = 1};
     if (!source->expert_stride) most.experts = (int)KQ_MIN(rows / (size_t)most.rows, (size_t)weight->experts);
-    if (weight->format == source->format) return send_parts(device, weight, source, most, NULL);
+    if (weight->format == source->format && !source->skipped_rows)
+        return send_parts(device, weight, source, most, NULL);
 
-    uint16_t *expanded = malloc(row_bytes * (size_t)most.rows * (size_t)most.experts);
-    if (!expanded) return kq_out_of_memory();
-    const kq_status status = send_parts(device, weight, source, most, expanded);
-    free(expanded);
+    uint8_t *staging = malloc(row_bytes * (size_t)most.rows * (size_t)most.experts);
+    if (!staging) return kq_out_of_memory();
+    const kq_status status = send_parts(device, weight, source, most, staging);
+    free(staging);
     return status;
 }

@@ -10,6 +10,7 @@ typedef struct {
     /* Optional: hears of each stretch of `blocks` once it is done with. */
     void (*sent)(void *user, const void *blocks, size_t size);
     void *user;
+    int skipped_rows; /* after each row of a plain matrix */
 } kq_weight_source;
 
 /* Fills weight->data. The weight is in the source's format, or else in BF16, to which the blocks are then decoded. */
