@@ -26,4 +26,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_tier(amx ${avx512} -mavx512vbmi -DKQ_AMX_HEADER="backend/cpu/lanes/amx.h")
   compile_tier(emulated_amx ${avx512} -mavx512vbmi -I${PROJECT_SOURCE_DIR}/tests
                -DKQ_AMX_HEADER="support/amx_emulator.h")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_tier(neon -march=armv8.2-a+dotprod -DKQ_LANE_HEADER="backend/cpu/lanes/neon.h")
+  add_tier(i8mm -march=armv8.2-a+dotprod+i8mm -DKQ_LANE_HEADER="backend/cpu/lanes/neon.h")
 endif()

@@ -4,9 +4,18 @@
 
 #include "backend/cpu/cpu.h"
 
-typedef enum { AVX2 = 1, AVX_VNNI = 2, AVX512_VNNI = 4, AVX512_VBMI = 8, AMX = 16 } feature;
+typedef enum {
+    AVX2 = 1,
+    AVX_VNNI = 2,
+    AVX512_VNNI = 4,
+    AVX512_VBMI = 8,
+    AMX = 16,
+    DOT_PRODUCT = 32,
+    I8MM = 64
+} feature;
 
 extern const kq_tier kq_tier_scalar, kq_tier_avx2, kq_tier_avx2_vnni, kq_tier_avx512, kq_tier_avx512_vbmi, kq_tier_amx;
+extern const kq_tier kq_tier_neon, kq_tier_i8mm;
 
 /* A name stands for the first of its rows that the processor has the features for. The plain names let a machine with
  * the optional instructions test the code for machines without. */
@@ -22,6 +31,9 @@ static const struct {
     {{"avx2", &kq_tier_avx2_vnni, "AVX2 with FMA, F16C and AVX-VNNI"}, AVX2 | AVX_VNNI},
     {{"avx2", &kq_tier_avx2, "AVX2 with FMA and F16C"}, AVX2},
     {{"avx2-plain", &kq_tier_avx2, "AVX2 with FMA and F16C"}, AVX2},
+#elif defined(__aarch64__)
+    {{"i8mm", &kq_tier_i8mm, "NEON with dot products and 8-bit matrix products"}, DOT_PRODUCT | I8MM},
+    {{"neon", &kq_tier_neon, "NEON with dot products"}, DOT_PRODUCT},
 #endif
     {{"scalar", &kq_tier_scalar, "portable C"}, 0},
 };
@@ -54,6 +66,12 @@ static unsigned processor_features(void) {
     if (__builtin_cpu_supports("avx512vbmi")) features |= AVX512_VBMI;
     if (has_amx()) features |= AMX;
     return features;
+}
+#elif defined(__aarch64__)
+#include <sys/auxv.h>
+
+static unsigned processor_features(void) {
+    return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP ? DOT_PRODUCT : 0) | (getauxval(AT_HWCAP2) & HWCAP2_I8MM ? I8MM : 0);
 }
 #else
 static unsigned processor_features(void) { return 0; }

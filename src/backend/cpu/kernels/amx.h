@@ -65,9 +65,7 @@ static void fold_scales(const weight_slab *slab, size_t span, int offset, amx_sc
 
 static void remove_offset(const weight_slab *slab, size_t words, int offset, amx_scratch *scratch) {
     for (size_t i = 0; i < words; i++)
-        UNROLLED (p, TILE_PANELS)
-            scratch->planes[p][0][i] =
-                (kq_lane)_mm512_sub_epi8((__m512i)slab->code[i][p], _mm512_set1_epi8((char)offset));
+        UNROLLED (p, TILE_PANELS) scratch->planes[p][0][i] = without_offset(slab->code[i][p], offset);
 }
 
 /* Up to AMX_TOKENS tokens of the strip, and a panel (wide) or a span (narrow). */

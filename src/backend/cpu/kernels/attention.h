@@ -32,6 +32,12 @@ typedef struct {
     attention_scratch *scratch;
 } query_block;
 
+#ifndef OWN_WORD_SUMS
+typedef kq_lane word_sum;
+#define extend_word_sum add_word_products
+#define finish_word_sum(sum) (sum)
+#endif
+
 /* Rows of words times a band of the cache. The dots past the end of a narrow band mean nothing. */
 typedef struct {
     const uint8_t *band, *rows;
@@ -40,9 +46,9 @@ typedef struct {
 } word_tile;
 
 KQ_INLINE void multiply_word_rows(word_tile *tile, size_t rows) {
-    kq_lane dots[WORD_TILE_ROWS][WORD_TILE_VECTORS];
+    word_sum dots[WORD_TILE_ROWS][WORD_TILE_VECTORS];
     UNROLLED (r, rows)
-        UNROLLED (v, WORD_TILE_VECTORS) dots[r][v] = kq_lane_of(0);
+        UNROLLED (v, WORD_TILE_VECTORS) dots[r][v] = (word_sum){0};
     const size_t row_bytes = tile->row_bytes;
     const uint8_t *band = tile->band;
     KQ_NO_UNROLL
@@ -54,11 +60,11 @@ KQ_INLINE void multiply_word_rows(word_tile *tile, size_t rows) {
         }
         UNROLLED (r, rows) {
             const kq_lane pair = broadcast(tile->rows + r * row_bytes + word * 4);
-            UNROLLED (v, WORD_TILE_VECTORS) dots[r][v] = add_word_products(dots[r][v], cached[v], pair);
+            UNROLLED (v, WORD_TILE_VECTORS) dots[r][v] = extend_word_sum(dots[r][v], cached[v], pair);
         }
     }
     UNROLLED (r, rows)
-        UNROLLED (v, WORD_TILE_VECTORS) tile->dots[r][v] = dots[r][v];
+        UNROLLED (v, WORD_TILE_VECTORS) tile->dots[r][v] = finish_word_sum(dots[r][v]);
 }
 
 OUT_OF_LINE void multiply_words(word_tile *tile, size_t rows) {

@@ -37,7 +37,7 @@ typedef struct {
 typedef struct {
     bool wide, has_min;
     size_t span;  /* words that share a scale (wide) or a term (narrow): 4 or 8 */
-    size_t chain; /* words in a partial sum. With 1, codes are too large to be unsigned, and lose their offset first */
+    size_t chain; /* words in a partial sum. With 1, a tier multiplies signed codes */
 } dot_shape;
 
 KQ_INLINE dot_shape shape_of(const kq_format *format) {
@@ -67,16 +67,29 @@ KQ_INLINE kq_lane scale_operand(kq_signed_lane scale) { return (kq_lane)scale; }
 KQ_INLINE kq_lane add_scaled(kq_lane sum, kq_lane partial, kq_lane scale) { return sum + partial * scale; }
 #endif
 
-KQ_INLINE kq_lane without_offset(kq_lane codes, int offset) {
-    return (codes + (uint32_t)(128 - offset) * 0x01010101u) ^ 0x80808080u;
+/* Whether the dots get this format's codes as signed bytes, less their offset. */
+KQ_INLINE bool is_centered(const kq_format *format) {
+    return format->max_code > LARGEST_CODE || shape_of(format).chain == 1;
 }
 
-KQ_INLINE kq_lane extend_chain(dot_shape shape, kq_lane partial, kq_lane codes, kq_lane activations) {
-#ifdef HALF_PARTIALS
-    if (shape.chain == 1) return signed_byte_products(codes, activations);
-#endif
+/* The offset that is still in the codes then. */
+KQ_INLINE int remaining_offset(const kq_format *format) { return is_centered(format) ? 0 : format->offset; }
+
+KQ_INLINE kq_lane without_offset(kq_lane codes, int offset) {
+    typedef uint8_t bytes __attribute__((vector_size(LANE_BYTES)));
+    return (kq_lane)((bytes)codes - (uint8_t)offset);
+}
+
+KQ_INLINE kq_lane extend_chain(dot_shape shape, kq_lane partial, kq_lane codes, const uint32_t *words, size_t index) {
     (void)shape;
-    return add_byte_products(partial, codes, activations);
+#ifdef HALF_PARTIALS
+    if (shape.chain == 1) return signed_byte_products(codes, broadcast(words + index));
+#endif
+#ifdef INDEXED_PRODUCTS
+    return add_indexed_products(partial, codes, words, index);
+#else
+    return add_byte_products(partial, codes, broadcast(words + index));
+#endif
 }
 
 /* Operands of one span of `panels` panels, each array with the panel as its last index. */
@@ -126,11 +139,11 @@ KQ_INLINE void add_span(dot_shape shape, tile_size size, register_tile tile, spa
         const bool starts = word % shape.chain == 0, ends = (word + burst) % shape.chain == 0;
         EACH_SUM (size, t, p) {
             const uint32_t *seed = input[t]->seed + index * (shape.span / shape.chain) + word / shape.chain;
-            const uint32_t *activations = input[t]->code + index * shape.span + word;
+            const uint32_t *activations = input[t]->code + index * shape.span;
             if (starts) partial[t][p] = is_seeded(shape) ? broadcast(seed) : kq_lane_of(0);
             UNROLLED (i, burst)
                 partial[t][p] = extend_chain(shape, partial[t][p], weights.code[(word + i) * size.panels + p],
-                                             broadcast(activations + i));
+                                             activations, word + i);
             PIN(partial[t][p]);
             if (!ends) continue;
             kq_lane *total = shape.wide ? &tile[t][p] : &dots[t][p];

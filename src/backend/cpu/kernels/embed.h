@@ -20,7 +20,7 @@ static void decode_lane(const kq_format *format, const weight_slab *slab, size_t
             const uint32_t codes = lane_at(slab->code[word], lane);
             UNROLLED (i, 4) {
                 const uint8_t code = (uint8_t)(codes >> 8 * i);
-                *output++ = step * (float)(shape.chain == 1 ? (int8_t)code : code - format->offset) - base;
+                *output++ = step * (float)(is_centered(format) ? (int8_t)code : code - format->offset) - base;
             }
         }
     }

@@ -66,7 +66,7 @@ KQ_INLINE void read_group(const kq_codec *codec, block_reader *reader, size_t gr
     override_codes(format, &packed, decoded.code);
 
     UNROLLED (i, GROUP_WORDS)
-        out->code[i] = shape.chain == 1 ? without_offset(decoded.code[i], format->offset) : decoded.code[i];
+        out->code[i] = is_centered(format) ? without_offset(decoded.code[i], format->offset) : decoded.code[i];
     out->min = decoded.min[0] | decoded.min[1] << 16;
     UNROLLED (i, GROUP_WORDS / shape.span) {
         const kq_factors factors = kq_decode_head(codec, reader->head, (int)(group * (GROUP_WORDS / shape.span) + i));

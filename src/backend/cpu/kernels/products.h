@@ -45,6 +45,10 @@ KQ_INLINE size_t tile_tokens(size_t left) {
 }
 
 static void multiply_chunk(const strip *s, const matrix *m, size_t tile, size_t word, product_step *step) {
+    const kq_format *format = m->form->format;
+    for (size_t at = 0; format->family != KQ_FAMILY_FLOAT && at < step->words; at += SLAB_WORDS)
+        pair_codes(s->scratch->slabs[at / SLAB_WORDS].code, KQ_MIN(SLAB_WORDS, step->words - at),
+                   remaining_offset(format));
     const bool completes = m->last && word + step->words == m->words;
     for (size_t token = 0, count; token < s->tokens; token += count) {
         const bool full = tile_tokens(s->tokens - token) == TILE_TOKENS;

@@ -106,9 +106,10 @@ static void store_form(const kq_matmul_job *job, const kq_input_form *form, cons
     if (shape.wide) quantize_wide(x, shape, slab);
     else quantize_narrow(x, shape, slab);
     if (!is_seeded(shape)) return;
-    if (shape.chain == 8) store_seeds(slab, form->format->offset, 8);
-    else if (shape.chain == 4) store_seeds(slab, form->format->offset, 4);
-    else store_seeds(slab, form->format->offset, LEAST_SEEDED_CHAIN);
+    const int offset = remaining_offset(form->format);
+    if (shape.chain == 8) store_seeds(slab, offset, 8);
+    else if (shape.chain == 4) store_seeds(slab, offset, 4);
+    else store_seeds(slab, offset, LEAST_SEEDED_CHAIN);
 }
 
 KQ_INLINE kq_float_lane load_elements(kq_element element, const void *from) {

@@ -3,6 +3,16 @@
 
 #include "backend/cpu/kernels/dots.h"
 
+#ifdef __ARM_FEATURE_MATMUL_INT8
+#include "backend/cpu/kernels/i8mm.h"
+#else
+#define add_paired_span add_span
+KQ_INLINE void pair_codes(kq_lane (*code)[TILE_PANELS], size_t words, int offset) {
+    (void)code, (void)words, (void)offset;
+}
+KQ_INLINE void unpair_sums(tile_size size, register_tile sums) { (void)size, (void)sums; }
+#endif
+
 enum { TILE_ROWS = TILE_PANELS * LANES, LINES_PER_FETCH = KQ_DIVIDE_UP(LANES, 8) };
 
 /* A slab of a tile's weights. In a float format `code` has the floats, and nothing else is used. */
@@ -44,6 +54,7 @@ KQ_INLINE void fetch_next_inputs(const input_slab *input, size_t index, size_t s
 
 KQ_INLINE void add_wide_terms(dot_shape shape, tile_size size, register_tile tile, const weight_slab *slab,
                               const input_slab *const *input, kq_float_lane (*sums)[TILE_PANELS]) {
+    unpair_sums(size, tile);
     register_tile mins;
     EACH_SUM (size, t, p) mins[t][p] = kq_lane_of(0);
     const size_t pairs = shape.has_min ? SLAB_WORDS / shape.span / 2 : 0;
@@ -72,7 +83,7 @@ KQ_INLINE void multiply_tile(dot_shape shape, size_t tokens, product_step *step)
             fetch_ahead(step, &fetched);
             fetch_next_inputs(input[0], i, shape.span);
             const span_weights weights = {slab->code[i * shape.span], slab->scale[i], slab->min[i % SLAB_GROUPS]};
-            add_span(shape, size, tile, weights, input, i);
+            add_paired_span(shape, size, tile, weights, input, i);
         }
         if (shape.wide) add_wide_terms(shape, size, tile, slab, input, sums);
         else

@@ -13,10 +13,12 @@ enum {
     TILE_TOKENS = 6,
     SHORT_TILE_TOKENS = 4,
     PARTIAL_BITS = 32,
+    LARGEST_CODE = UINT8_MAX,
 #else
     TILE_TOKENS = 4,
     SHORT_TILE_TOKENS = 3,
     PARTIAL_BITS = 16,
+    LARGEST_CODE = 128, /* a pair of larger products saturates */
 #endif
 };
 
@@ -109,7 +111,6 @@ KQ_INLINE kq_lane add_word_products(kq_lane sum, kq_lane a, kq_lane b) {
 KQ_INLINE kq_lane add_partials(kq_lane a, kq_lane b) { return (kq_lane)_mm256_add_epi16((__m256i)a, (__m256i)b); }
 KQ_INLINE kq_lane negate_partial(kq_lane x) { return (kq_lane)_mm256_sub_epi16(_mm256_setzero_si256(), (__m256i)x); }
 
-/* Only for codes up to 128: a pair of larger products saturates. */
 KQ_INLINE kq_lane add_byte_products(kq_lane partial, kq_lane codes, kq_lane activations) {
     return add_partials(partial, (kq_lane)_mm256_maddubs_epi16((__m256i)codes, (__m256i)activations));
 }

@@ -12,6 +12,7 @@ enum {
     WORD_TILE_VECTORS = 4,
     WORD_TILE_ROWS = 6,
     PARTIAL_BITS = 32,
+    LARGEST_CODE = UINT8_MAX,
 };
 
 #include "backend/cpu/lanes/vector.h"

@@ -15,6 +15,7 @@ enum {
     WORD_TILE_ROWS = 2,
     /* The width of a partial sum's fields. With 16, a tier also defines HALF_PARTIALS and what dots.h asks for then. */
     PARTIAL_BITS = 32,
+    LARGEST_CODE = UINT8_MAX, /* that add_byte_products takes; with INT8_MAX it reads codes as signed */
 };
 
 /* All ones where a comparison of lanes holds. */
