@@ -5,13 +5,18 @@
 #include "base/error.h"
 #include "program/bind.h"
 
-/* The best first. */
+extern const kq_backend kq_tt_backend;
+
+/* The best first. "auto" never goes past the CPU. */
 static const kq_backend *const backends[] = {
 #ifdef KQ_WITH_CUDA
     &kq_cuda_backend,
 #endif
     &kq_cpu_backend,
     &kq_ref_backend,
+#ifdef KQ_WITH_TT
+    &kq_tt_backend,
+#endif
     NULL,
 };
 
