@@ -254,6 +254,11 @@ void kq_tt_multiply(kq_tt_assembler *as, int plane, int max_code, kq_tt_then the
     if (then == KQ_TT_LAST_B) issue(as, SETRWC, 2);
 }
 
+void kq_tt_clear_work(kq_tt_assembler *as) {
+    use(as, MATRIX, 0);
+    issue(as, ZEROACC, 2 << 19);
+}
+
 void kq_tt_clear_sources(kq_tt_assembler *as) {
     wait_for_all(as);
     use(as, MATRIX, 0);

@@ -57,6 +57,8 @@ void kq_tt_feed_b(kq_tt_assembler *as, int step, bool last);
 typedef enum { KQ_TT_SAME_B, KQ_TT_NEXT_B, KQ_TT_LAST_B } kq_tt_then;
 /* Adds eight rows of B times each of the four matrices of A to eight planes. A's entries are at most `max_code`. */
 void kq_tt_multiply(kq_tt_assembler *as, int plane, int max_code, kq_tt_then then);
+/* Zeroes the first half of Dst, for the matrix unit to add to. */
+void kq_tt_clear_work(kq_tt_assembler *as);
 /* Products rely on B being zero wherever they do not feed it. */
 void kq_tt_clear_sources(kq_tt_assembler *as);
 

@@ -45,10 +45,10 @@ static void read_integer(reader *in, int at, int bits, bool is_signed, int facto
         kq_tt_shift(as, SPARE, WORD, 32 - shift, false);
         kq_tt_or(as, RESULT, SPARE);
         kq_tt_shift(as, RESULT, RESULT, 32 - bits, false);
-    } else {
+    } else if (shift + bits < 32) {
         kq_tt_shift(as, RESULT, WORD, 32 - bits - shift, false);
     }
-    kq_tt_shift(as, RESULT, RESULT, bits - 32, is_signed);
+    kq_tt_shift(as, RESULT, shift + bits == 32 ? WORD : RESULT, bits - 32, is_signed);
     if (is_signed) kq_tt_swap_encoding(as, RESULT);
     kq_tt_to_float(as, RESULT);
     kq_tt_store(as, RESULT, KQ_TT_FACTORS_AT + factor, in->parity);

@@ -11,7 +11,7 @@ enum { SHARED, DOT, FACTOR, SPARE, LOW, HIGH = LOW + 2 };     /* registers; the 
  * each group's dots gather in a row of their own. The groups' first slices make one pass, and their second another. */
 static void write_dots(kq_tt_assembler *as, const kq_format *format) {
     const int sets = KQ_GROUP / kq_tt_span(format);
-    for (int i = 0; i < 16 * sets; i++) kq_tt_store(as, KQ_TT_ZERO, PRODUCTS_AT + i / 2, i % 2);
+    kq_tt_clear_work(as);
     kq_tt_aim_sources(as, (kq_tt_place){KQ_TT_FIRST}, true, (kq_tt_place){KQ_TT_VALUES}, 1);
     for (int pass = 0; pass < 2; pass++) {
         kq_tt_seek_sources(as, pass);
@@ -60,33 +60,37 @@ static void write_term(kq_tt_assembler *as, int dot, int factor, int parity) {
 }
 
 /* Integers are exact in a float up to 2^24, and a block's sum can be larger. So before LOW could get there, all of it
- * but a remainder of at most 64 moves to HIGH, which holds multiples of 128. Their sum then rounds once. */
+ * but a remainder of at most 64 moves to a high part, whose bias makes it round to multiples of 128. The sum of the two
+ * then rounds once. */
 static void write_scaled_sum(kq_tt_assembler *as, const kq_format *format) {
     const int spans = KQ_TT_UNIT / format->scale_span;
     const int most = KQ_MAX(format->max_scale, -format->min_scale) * format->scale_span * 127 *
                      KQ_MAX(format->offset, format->max_code - format->offset);
     const int exact_spans = ((1 << 24) - 64) / most;
+    const bool carries = exact_spans < spans;
+    const uint32_t bias = kq_bits_of(0x1.8p30f);
     as->failed |= !exact_spans;
-    bool carried = false;
+    int high[2] = {HIGH, HIGH + 1}, spare = SPARE;
+    for (int parity = 0; carries && parity < 2; parity++) kq_tt_constant(as, high[parity], bias);
     for (int span = 0; exact_spans && span < spans; span++) {
-        if (span && span % exact_spans == 0) {
-            kq_tt_constant(as, SPARE, kq_bits_of(0x1.8p30f));
-            for (int parity = 0; parity < 2; parity++) {
-                kq_tt_add(as, DOT, LOW + parity, SPARE);
-                kq_tt_subtract(as, DOT, DOT, SPARE);
-                kq_tt_add(as, HIGH + parity, DOT, carried ? HIGH + parity : KQ_TT_ZERO);
-                kq_tt_subtract(as, LOW + parity, LOW + parity, DOT);
-            }
-            carried = true;
-        }
         begin_span(as, format, span);
         for (int parity = 0; parity < 2; parity++) {
+            const int low = LOW + parity, old = high[parity];
+            if (span && span % exact_spans == 0) {
+                kq_tt_add(as, high[parity] = spare, old, low);
+                kq_tt_subtract(as, spare = old, old, high[parity]);
+                kq_tt_add(as, low, low, spare);
+            }
             load_dot(as, format, span, parity);
             load_factor(as, KQ_TT_SCALES + span, parity);
-            kq_tt_multiply_add(as, LOW + parity, FACTOR, DOT, span ? LOW + parity : KQ_TT_ZERO);
+            kq_tt_multiply_add(as, low, FACTOR, DOT, span ? low : KQ_TT_ZERO);
         }
     }
-    for (int parity = 0; carried && parity < 2; parity++) kq_tt_add(as, LOW + parity, LOW + parity, HIGH + parity);
+    if (carries) kq_tt_constant(as, spare, bias);
+    for (int parity = 0; carries && parity < 2; parity++) {
+        kq_tt_subtract(as, high[parity], high[parity], spare);
+        kq_tt_add(as, LOW + parity, LOW + parity, high[parity]);
+    }
 }
 
 static void write_wide_term(kq_tt_assembler *as, const kq_format *format) {

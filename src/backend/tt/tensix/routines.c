@@ -15,10 +15,6 @@ static void write_collect(kq_tt_assembler *as) { kq_tt_pack(as, first, KQ_TT_SUM
 
 enum { OCTETS = 8, DOTS_AT = KQ_TT_WORK + 2 * OCTETS };
 
-static void write_clear_dots(kq_tt_assembler *as) {
-    for (int i = 0; i < 4 * OCTETS; i++) kq_tt_store(as, KQ_TT_ZERO, KQ_TT_WORK + i / 2, i % 2);
-}
-
 static void write_add_dots(kq_tt_assembler *as, bool transposed) {
     kq_tt_aim_sources(as, first, transposed, second, sizeof(kq_tt_digits) / KQ_TT_SLICE);
     kq_tt_seek_sources(as, 0);
@@ -118,7 +114,7 @@ kq_status kq_tt_write_routines(kq_tt_routines *routines) {
     routines->common.start = common(&as, kq_tt_set_up);
     routines->common.clear = common(&as, write_clear);
     routines->common.collect = common(&as, write_collect);
-    routines->common.clear_dots = common(&as, write_clear_dots);
+    routines->common.clear_dots = common(&as, kq_tt_clear_work);
     routines->common.add_key_dots = common(&as, write_add_key_dots);
     routines->common.add_value_dots = common(&as, write_add_value_dots);
     routines->common.collect_dots = common(&as, write_collect_dots);
