@@ -30,7 +30,7 @@ enum {
 static const option table[] = {
     {WITH_MODEL, "-m", "--model", "FILE", TEXT, IN(model_path), "a GGUF file, or any shard of a split one"},
     {WITH_MODEL, "-hf", "--hf-repo", "ORG/REPO[:QUANT]", TEXT, IN(hub_spec), "a model on Hugging Face"},
-    {WITH_MODEL | SELFTEST, "--device", "-dev", "D", TEXT, IN(device), "auto (default), cpu, cpu:TIER, cuda[:N] or tt[:N]"},
+    {WITH_MODEL | SELFTEST, "--device", "-dev", "D", TEXT, IN(device), "auto (default), cpu, cpu:TIER, cuda[:N], rocm[:N] or tt[:N]"},
     {WITH_MODEL | SELFTEST, "-t", "--threads", "N", INTEGER, IN(threads), "CPU threads (default: all allowed)",
      0, 1024},
     {WITH_MODEL, "-c", "--ctx-size", "N", INTEGER, IN(load.context), "tokens in each sequence (default: chosen to fit)",

@@ -63,8 +63,8 @@ typedef struct {
 /* Lists this build's devices, absent ones too, the best first. Returns how many there are, and fills up to `room`. */
 KQ_API size_t kq_device_list(kq_device_info *devices, size_t room);
 
-/* `name` is "auto" (or NULL), "cpu", "cpu:TIER", "cuda[:N]", "tt[:N]", or "ref" for the slow reference. A named device
- * that is absent is an error. `threads` is for the CPU: 0 takes what affinity and cgroup limits allow. */
+/* `name` is "auto" (or NULL), "cpu", "cpu:TIER", "cuda[:N]", "rocm[:N]", "tt[:N]", or "ref" for the slow reference. A
+ * named device that is absent is an error. `threads` is for the CPU: 0 takes what affinity and cgroup limits allow. */
 KQ_API kq_status kq_device_open(const char *name, int threads, kq_device **device);
 KQ_API void kq_device_close(kq_device *device);
 KQ_API kq_device_info kq_device_describe(const kq_device *device);

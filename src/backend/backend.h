@@ -95,4 +95,4 @@ struct kq_backend {
     kq_status (*wait)(kq_device *device, void *stream);
 };
 
-extern const kq_backend kq_ref_backend, kq_cpu_backend, kq_cuda_backend;
+extern const kq_backend kq_ref_backend, kq_cpu_backend, kq_cuda_backend, kq_rocm_backend;

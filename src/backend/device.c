@@ -9,8 +9,9 @@ extern const kq_backend kq_tt_backend;
 
 /* The best first. "auto" never goes past the CPU. */
 static const kq_backend *const backends[] = {
-#ifdef KQ_WITH_CUDA
+#ifdef KQ_WITH_GPU
     &kq_cuda_backend,
+    &kq_rocm_backend,
 #endif
     &kq_cpu_backend,
     &kq_ref_backend,

@@ -5,7 +5,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#if defined(__CUDACC__) || defined(__HIP__)
+#if defined(__HIP__)
+/* The build inlines everything. Forcing that here would copy each function for every format before simplifying it. */
+#define KQ_INLINE static __attribute__((device)) inline
+#define KQ_CONSTANT static __attribute__((device)) constexpr
+#elif defined(__CUDACC__)
 #define KQ_INLINE static __attribute__((device)) inline __attribute__((always_inline))
 #define KQ_CONSTANT static __attribute__((device)) constexpr
 #elif defined(KQ_ROLLED)
@@ -20,7 +24,7 @@
 #if defined(KQ_ROLLED) /* for an emulator, which should compile quickly */
 #define KQ_UNROLL
 #define KQ_UNROLL_BY(n)
-#elif defined(__CUDACC__)
+#elif defined(__CUDACC__) || defined(__HIP__)
 #define KQ_UNROLL _Pragma("unroll")
 #define KQ_UNROLL_BY(n) KQ_PRAGMA(unroll n)
 #elif defined(__clang__)

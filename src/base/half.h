@@ -50,6 +50,9 @@ KQ_INLINE uint16_t kq_to_f16(float x) {
     uint16_t half;
     asm("cvt.rn.f16.f32 %0, %1;" : "=h"(half) : "f"(x));
     return half;
+#elif defined(__HIP__)
+    asm("" : "+v"(x)); /* keeps the compiler from fusing this rounding with the one that made x */
+    return __builtin_bit_cast(uint16_t, (_Float16)x);
 #else
     const uint32_t sign = kq_bits_of(x) >> 16 & 0x8000, rest = kq_magnitude_bits(x);
     if (rest >= 143u << 23) return (uint16_t)(sign | (rest > KQ_INFINITY_BITS ? 0x7e00 : 0x7c00));

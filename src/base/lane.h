@@ -38,6 +38,9 @@ KQ_INLINE kq_float_lane kq_fma(kq_float_lane a, kq_float_lane b, kq_float_lane c
 #ifdef __CUDACC__
 KQ_INLINE kq_float_lane kq_max(kq_float_lane a, kq_float_lane b) { return fmaxf(a, b); }
 KQ_INLINE kq_float_lane kq_min(kq_float_lane a, kq_float_lane b) { return fminf(a, b); }
+#elif defined(__HIP__)
+KQ_INLINE kq_float_lane kq_max(kq_float_lane a, kq_float_lane b) { return __builtin_fmaxf(a, b); }
+KQ_INLINE kq_float_lane kq_min(kq_float_lane a, kq_float_lane b) { return __builtin_fminf(a, b); }
 #else
 KQ_INLINE kq_float_lane kq_max(kq_float_lane a, kq_float_lane b) { return a > b ? a : b; }
 KQ_INLINE kq_float_lane kq_min(kq_float_lane a, kq_float_lane b) { return a < b ? a : b; }
@@ -63,6 +66,16 @@ KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq
     }
     *low = __byte_perm(half[0], half[1], 0x6420);
     *high = __byte_perm(half[0], half[1], 0x7531);
+#elif defined(__HIP__)
+    KQ_UNROLL
+    for (int i = 0; i < 2; i++) {
+        const uint32_t index = nibbles >> 4 * i & 0x07070707,
+                       which = (nibbles >> (4 * i + 1) & 0x04040404) | 0x03020100;
+        const uint32_t lower = __builtin_amdgcn_perm(table[1], table[0], index);
+        *(i ? high : low) = entries == 8
+                                ? lower
+                                : __builtin_amdgcn_perm(__builtin_amdgcn_perm(table[3], table[2], index), lower, which);
+    }
 #else
     *low = *high = 0;
     for (int i = 0; i < 8; i++) {

@@ -14,7 +14,9 @@ kq_device *reference_device(void) {
     return reference;
 }
 
-bool device_is_emulated(const kq_device *device) { return strstr(device->info.name, ":fibers"); }
+bool device_is_emulated(const kq_device *device) {
+    return strstr(device->info.name, ":fibers") || strstr(device->info.description, "emulator");
+}
 
 kq_device *const *test_devices(void) {
     static kq_device *devices[MAX_TEST_DEVICES + KQ_COUNT(emulators) + 2];

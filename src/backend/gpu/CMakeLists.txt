@@ -1,4 +1,4 @@
-# The host side always builds. The kernels are compiled and embedded if nvcc is there.
+# The host side always builds. The kernels are compiled and embedded for each vendor whose compiler is there.
 option(KEEPQUANT_GPU "Build the GPU back end" ON)
 if(NOT KEEPQUANT_GPU)
   return()
@@ -22,6 +22,32 @@ if(NOT KEEPQUANT_NVCC)
   set(KEEPQUANT_CUDA_TARGETS "")
 endif()
 
+# Compiles each of `modules` with the command that follows the named arguments, and embeds the results. The command
+# writes the headers that it read to %IMAGE%.d.
+function(add_images target number portable)
+  foreach(module ${modules})
+    read_module(${module})
+    list(TRANSFORM definitions PREPEND -D)
+    set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.${target})
+    string(REPLACE %IMAGE% ${image} command "${ARGN}")
+    add_custom_command(
+      OUTPUT ${image}
+      COMMAND ${command} ${definitions} -I${PROJECT_SOURCE_DIR}/include -I${PROJECT_SOURCE_DIR}/src
+              -I${PROJECT_BINARY_DIR}/generated -o ${image} ${source}
+      DEPENDS ${source}
+      DEPFILE ${image}.d
+      COMMENT "Compiling GPU module ${name} for ${target}"
+      COMMAND_EXPAND_LISTS)
+    string(MAKE_C_IDENTIFIER kq_image_${name}_${target} symbol)
+    list(APPEND images ${image})
+    string(APPEND embedded "EMBED(${symbol}, \"${image}\");\n")
+    string(APPEND rows "    {\"${name}\", ${number}, ${portable}, ${symbol}},\n")
+  endforeach()
+  foreach(result images embedded rows)
+    set(${result} "${${result}}" PARENT_SCOPE)
+  endforeach()
+endfunction()
+
 foreach(target ${KEEPQUANT_CUDA_TARGETS})
   string(REGEX MATCH "^[0-9]+" number ${target})
   set(modules ${portable_modules})
@@ -35,29 +61,15 @@ foreach(target ${KEEPQUANT_CUDA_TARGETS})
   else()
     set(output -cubin -arch=sm_${number})
   endif()
-  foreach(module ${modules})
-    read_module(${module})
-    list(TRANSFORM definitions PREPEND -D)
-    set(image ${CMAKE_CURRENT_BINARY_DIR}/${name}.${target})
-    add_custom_command(
-      OUTPUT ${image}
-      COMMAND ${KEEPQUANT_NVCC} -x cu -std=c++20 -O3 -fmad=false ${output} ${definitions} -I${PROJECT_SOURCE_DIR}/include
-              -I${PROJECT_SOURCE_DIR}/src -I${PROJECT_BINARY_DIR}/generated -MD -MF ${image}.d -o ${image} ${source}
-              $<$<BOOL:${KEEPQUANT_WERROR}>:-Werror=all-warnings>
-      DEPENDS ${source}
-      DEPFILE ${image}.d
-      COMMENT "Compiling GPU module ${name} for ${target}"
-      COMMAND_EXPAND_LISTS)
-    string(MAKE_C_IDENTIFIER kq_image_${name}_${target} symbol)
-    list(APPEND images ${image})
-    string(APPEND embedded "EMBED(${symbol}, \"${image}\");\n")
-    string(APPEND rows "    {\"${name}\", ${number}, ${portable}, ${symbol}},\n")
-  endforeach()
+  add_images(${target} ${number} ${portable} ${KEEPQUANT_NVCC} -x cu -std=c++20 -O3 -fmad=false ${output}
+             -MD -MF %IMAGE%.d $<$<BOOL:${KEEPQUANT_WERROR}>:-Werror=all-warnings>)
 endforeach()
+
+include(rocm.cmake)
 
 configure_file(images.c.in images.c)
 set_source_files_properties(${CMAKE_CURRENT_BINARY_DIR}/images.c PROPERTIES OBJECT_DEPENDS "${images}")
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_library(keepquant_gpu OBJECT ${sources} ${CMAKE_CURRENT_BINARY_DIR}/images.c ${images})
 target_sources(keepquant PRIVATE $<TARGET_OBJECTS:keepquant_gpu>)
-target_compile_definitions(keepquant PRIVATE KQ_WITH_CUDA)
+target_compile_definitions(keepquant PRIVATE KQ_WITH_GPU)

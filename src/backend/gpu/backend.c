@@ -1,69 +1,30 @@
-/* Finding and opening NVIDIA GPUs. */
+/* Finding and opening GPUs. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/gpu/cards.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/queue.h"
 #include "backend/table.h"
 
-static const char real_driver[] = "libcuda.so.1";
-
-/* The tests' emulator, which runs the kernels' source on host fibers behind the driver's interface. */
-static const char fibers_variant[] = "fibers", fibers_driver[] = "libkeepquant_fibers.so";
-
-typedef struct {
-    kq_device_info info;
-    int handle, capability, multiprocessors, shared_bytes;
-    const kq_gpu_image *image;
-} card;
-
-static kq_status describe(const kq_driver *driver, int ordinal, bool emulated, card *found) {
-    char name[96] = "";
-    int major = 0, minor = 0;
-    size_t bytes = 0;
-    int result = driver->device_get(&found->handle, ordinal);
-    if (!result) result = driver->device_name(name, sizeof name, found->handle);
-    if (!result) result = driver->device_memory(&bytes, found->handle);
-    if (!result) result = driver->device_attribute(&major, KQ_CU_CAPABILITY_MAJOR, found->handle);
-    if (!result) result = driver->device_attribute(&minor, KQ_CU_CAPABILITY_MINOR, found->handle);
-    if (!result) result = driver->device_attribute(&found->multiprocessors, KQ_CU_MULTIPROCESSORS, found->handle);
-    if (!result) result = driver->device_attribute(&found->shared_bytes, KQ_CU_MOST_SHARED_MEMORY, found->handle);
-    KQ_TRY(kq_driver_check(driver, result, "describing the device"));
-
-    found->capability = 10 * major + minor;
-    found->image = emulated ? NULL : kq_gpu_best_image(found->capability);
-    found->info = (kq_device_info){.available = emulated || found->image, .total_bytes = bytes};
-    const char *lack = found->info.available    ? ""
-                       : found->capability < 75 ? ": too old; sm_75 is the first that is supported"
-                                                : ": this build has no code for it; build again with nvcc installed";
-    snprintf(found->info.name, sizeof found->info.name, "cuda:%s%d", emulated ? fibers_variant : "", ordinal);
-    snprintf(found->info.description, sizeof found->info.description, "%s, sm_%d%s", name, found->capability, lack);
-    return KQ_OK;
-}
-
-static kq_status count_cards(const char *library, kq_driver *driver, int *count) {
-    KQ_TRY(kq_driver_load(library, driver));
-    KQ_TRY(kq_driver_check(driver, driver->device_count(count), "device_count"));
-    return *count ? KQ_OK : kq_fail(KQ_ERROR_DEVICE, "the NVIDIA driver finds no GPU");
-}
-
-static kq_device_info absent(void) {
-    kq_device_info info = {.name = "cuda"};
+static kq_device_info absent(const kq_gpu_vendor *vendor) {
+    kq_device_info info = {0};
+    snprintf(info.name, sizeof info.name, "%s", vendor->backend->name);
     snprintf(info.description, sizeof info.description, "%s", kq_last_error());
     return info;
 }
 
-static size_t list(kq_device_info *devices, size_t room) {
+static size_t list(const kq_gpu_vendor *vendor, kq_device_info *devices, size_t room) {
     kq_driver driver;
     int count = 0;
-    if (count_cards(real_driver, &driver, &count) != KQ_OK) {
-        if (room) *devices = absent();
+    if (vendor->start(false, &driver, &count) != KQ_OK) {
+        if (room) *devices = absent(vendor);
         return 1;
     }
     for (int i = 0; i < count && (size_t)i < room; i++) {
-        card found;
-        devices[i] = describe(&driver, i, false, &found) == KQ_OK ? found.info : absent();
+        kq_gpu_card card;
+        devices[i] = vendor->describe(&driver, i, false, &card) == KQ_OK ? card.info : absent(vendor);
     }
     return (size_t)count;
 }
@@ -98,43 +59,43 @@ static void close_device(kq_device *device) {
     free(gpu);
 }
 
-static kq_status start(kq_gpu *gpu, const char *variant) {
-    const bool emulated = !strncmp(variant, fibers_variant, strlen(fibers_variant));
+static kq_status start(kq_gpu *gpu, const kq_gpu_vendor *vendor, const char *variant, kq_gpu_card *card) {
+    const bool emulated = vendor->emulator && !strncmp(variant, vendor->emulator, strlen(vendor->emulator));
     char *end;
-    const long ordinal = strtol(emulated ? variant + strlen(fibers_variant) : variant, &end, 10);
+    const long ordinal = strtol(emulated ? variant + strlen(vendor->emulator) : variant, &end, 10);
     int count = 0;
-    KQ_TRY(count_cards(emulated ? fibers_driver : real_driver, &gpu->driver, &count));
+    KQ_TRY(vendor->start(emulated, &gpu->driver, &count));
     if (*end || ordinal < 0 || ordinal >= count)
-        return kq_fail(KQ_ERROR_DEVICE, "there is no device cuda:%s; the GPUs here are numbered from 0 to %d", variant,
-                       count - 1);
+        return kq_fail(KQ_ERROR_DEVICE, "there is no device %s:%s; the GPUs here are numbered from 0 to %d",
+                       vendor->backend->name, variant, count - 1);
 
-    card found;
-    KQ_TRY(describe(&gpu->driver, (int)ordinal, emulated, &found));
-    if (!found.info.available) return kq_fail(KQ_ERROR_DEVICE, "%s is %s", found.info.name, found.info.description);
-    gpu->base.info = found.info;
-    gpu->ordinal = found.handle;
-    gpu->multiprocessors = found.multiprocessors;
-    gpu->shared_bytes = found.shared_bytes;
-    gpu->hopper = found.capability == KQ_HOPPER_TARGET && (emulated || !found.image->portable);
+    KQ_TRY(vendor->describe(&gpu->driver, (int)ordinal, emulated, card));
+    if (!card->info.available) return kq_fail(KQ_ERROR_DEVICE, "%s is %s", card->info.name, card->info.description);
+    gpu->base.info = card->info;
+    gpu->ordinal = card->handle;
+    gpu->multiprocessors = card->multiprocessors;
+    gpu->shared_bytes = card->shared_bytes;
+    gpu->hopper = card->hopper;
+    gpu->shares_host_memory = card->shares_host_memory;
     KQ_TRY(KQ_DRIVE(gpu, context_retain, &gpu->context, gpu->ordinal));
-    return KQ_IN_CONTEXT(gpu, set_up(gpu, found.image));
+    return KQ_IN_CONTEXT(gpu, set_up(gpu, card->image));
 }
 
-static kq_status open_device(const char *variant, int threads, kq_device **device) {
-    (void)threads;
+static kq_status open_device(const kq_gpu_vendor *vendor, const char *variant, kq_device **device) {
     kq_gpu *gpu = calloc(1, sizeof *gpu + kq_table_rows() * sizeof(kq_kernel));
     if (!gpu) return kq_out_of_memory();
     kq_kernel *table = (kq_kernel *)(gpu + 1);
     kq_table_fill(table, kq_gpu_op_kernels);
-    gpu->base = (kq_device){&kq_cuda_backend, .kernels = table, .kernel_count = kq_table_rows()};
-    const kq_status status = start(gpu, variant ? variant : "0");
+    gpu->base = (kq_device){vendor->backend, .kernels = table, .kernel_count = kq_table_rows()};
+    kq_gpu_card card = {0};
+    const kq_status status = start(gpu, vendor, variant ? variant : "0", &card);
     if (status != KQ_OK) {
         close_device(&gpu->base);
         return status;
     }
-    for (size_t i = 0; i < gpu->base.kernel_count; i++)
-        if (table[i].op == KQ_OP_MATMUL && table[i].format->family == KQ_FAMILY_FLOAT) table[i].name = "fma";
-        else if (table[i].op == KQ_OP_MATMUL && gpu->hopper) table[i].name = "dp4a, mma, wgmma";
+    for (kq_kernel *row = table; row < table + gpu->base.kernel_count; row++)
+        if (row->op == KQ_OP_MATMUL) row->name = row->format->family == KQ_FAMILY_FLOAT ? "fma" : card.dots;
+        else if (row->op == KQ_OP_ATTENTION) row->name = card.tiles;
     *device = &gpu->base;
     return KQ_OK;
 }
@@ -143,26 +104,36 @@ static kq_status read_codebooks(kq_device *device, kq_codebooks *host) {
     return kq_gpu_read(device, host, kq_gpu_of(device)->codebooks, sizeof *host);
 }
 
-const kq_backend kq_cuda_backend = {
-    .name = "cuda",
-    .list = list,
-    .open = open_device,
-    .close = close_device,
-    .free_bytes = kq_gpu_free_bytes,
-    .measure = kq_gpu_measure,
-    .weight_bytes = kq_gpu_weight_bytes,
-    .memory_bytes = kq_gpu_memory_bytes,
-    .workspace_bytes = kq_gpu_workspace_bytes,
-    .allocate = kq_gpu_allocate,
-    .release = kq_gpu_release,
-    .upload = kq_gpu_upload,
-    .write = kq_gpu_write,
-    .read = kq_gpu_read,
-    .copy = kq_gpu_copy,
-    .read_codebooks = read_codebooks,
-    .prepare = kq_gpu_prepare,
-    .forget = kq_gpu_forget,
-    .run = kq_gpu_run,
-    .enqueue = kq_gpu_enqueue,
-    .wait = kq_gpu_wait,
-};
+/* Defines kq_cuda_backend or kq_rocm_backend. */
+#define BACKEND(api, vendor)                                                                                  \
+    static size_t list_##api(kq_device_info *devices, size_t room) { return list(&(vendor), devices, room); } \
+    static kq_status open_##api(const char *variant, int threads, kq_device **device) {                       \
+        (void)threads;                                                                                        \
+        return open_device(&(vendor), variant, device);                                                       \
+    }                                                                                                         \
+    const kq_backend kq_##api##_backend = {                                                                   \
+        .name = #api,                                                                                         \
+        .list = list_##api,                                                                                   \
+        .open = open_##api,                                                                                   \
+        .close = close_device,                                                                                \
+        .free_bytes = kq_gpu_free_bytes,                                                                      \
+        .measure = kq_gpu_measure,                                                                            \
+        .weight_bytes = kq_gpu_weight_bytes,                                                                  \
+        .memory_bytes = kq_gpu_memory_bytes,                                                                  \
+        .workspace_bytes = kq_gpu_workspace_bytes,                                                            \
+        .allocate = kq_gpu_allocate,                                                                          \
+        .release = kq_gpu_release,                                                                            \
+        .upload = kq_gpu_upload,                                                                              \
+        .write = kq_gpu_write,                                                                                \
+        .read = kq_gpu_read,                                                                                  \
+        .copy = kq_gpu_copy,                                                                                  \
+        .read_codebooks = read_codebooks,                                                                     \
+        .prepare = kq_gpu_prepare,                                                                            \
+        .forget = kq_gpu_forget,                                                                              \
+        .run = kq_gpu_run,                                                                                    \
+        .enqueue = kq_gpu_enqueue,                                                                            \
+        .wait = kq_gpu_wait,                                                                                  \
+    }
+
+BACKEND(cuda, kq_nvidia);
+BACKEND(rocm, kq_amd);

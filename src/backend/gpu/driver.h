@@ -1,5 +1,6 @@
-/* The CUDA driver, loaded at run time, so that neither building nor running needs NVIDIA's files.
- * tests/test_driver_abi.c checks these declarations against the vendor's header. */
+/* The CUDA driver, loaded at run time, so that neither building nor running needs NVIDIA's files. hip.h puts
+ * AMD's runtime behind the same calls. tests/test_driver_abi.c checks these declarations against the vendor's header.
+ */
 #pragma once
 
 #include <stddef.h>
@@ -102,7 +103,16 @@ typedef struct {
 #define KQ_DRIVER_FIELD(name, symbol, parameters) int(*name) parameters; /* NOLINT(bugprone-macro-parentheses) */
 typedef struct {
     KQ_DRIVER_CALLS(KQ_DRIVER_FIELD)
+    const char *runtime; /* for messages */
 } kq_driver;
+
+typedef struct {
+    void **call;
+    const char *name;
+} kq_driver_symbol;
+
+/* Finds each symbol in a loaded library, which a message calls `what`. */
+kq_status kq_driver_bind(void *library, const kq_driver_symbol *symbols, size_t count, const char *what);
 
 /* Loads and starts a driver library, which then stays loaded. */
 kq_status kq_driver_load(const char *library, kq_driver *driver);

@@ -17,6 +17,7 @@ typedef struct {
 
     int multiprocessors, shared_bytes; /* the most for one block */
     bool hopper;                       /* whether the loaded code has Hopper's kernels */
+    bool shares_host_memory;
     kq_gpu_modules modules;
     uint32_t *codebooks;
     bool in_step;

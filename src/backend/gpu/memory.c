@@ -2,11 +2,14 @@
 #include <string.h>
 
 #include "backend/gpu/gpu.h"
+#include "backend/host.h"
 
 uint64_t kq_gpu_free_bytes(const kq_device *device) {
     const kq_gpu *gpu = kq_gpu_of(device);
     size_t free_bytes = 0, total_bytes = 0;
-    return KQ_IN_CONTEXT(gpu, KQ_DRIVE(gpu, memory_info, &free_bytes, &total_bytes)) == KQ_OK ? free_bytes : 0;
+    if (KQ_IN_CONTEXT(gpu, KQ_DRIVE(gpu, memory_info, &free_bytes, &total_bytes)) != KQ_OK) return 0;
+    const uint64_t host_bytes = gpu->shares_host_memory ? kq_host_free_bytes(NULL) : UINT64_MAX;
+    return KQ_MIN(free_bytes, host_bytes);
 }
 
 /* A guarded block ends where its pages do, in an address range with an unmapped page on each side. */
@@ -14,6 +17,8 @@ typedef struct {
     kq_cu_memory_properties kind;
     size_t page, mapped, lead; /* `lead` is from the range's start to the block's */
 } guard;
+
+static bool can_guard(const kq_gpu *gpu) { return gpu->driver.map; }
 
 static kq_status plan_guard(const kq_gpu *gpu, size_t size, guard *plan) {
     plan->kind = (kq_cu_memory_properties){KQ_CU_MEMORY_PINNED, 0, KQ_CU_LOCATION_DEVICE, gpu->ordinal};
@@ -53,6 +58,7 @@ static kq_status allocate_guarded(const kq_gpu *gpu, size_t size, void **data) {
 kq_status kq_gpu_allocate(kq_device *device, size_t size, bool guarded, void **data) {
     const kq_gpu *gpu = kq_gpu_of(device);
     size = KQ_MAX(size, 1);
+    guarded = guarded && can_guard(gpu);
     const kq_status status =
         KQ_IN_CONTEXT(gpu, guarded ? allocate_guarded(gpu, size, data) : KQ_DRIVE(gpu, allocate, data, size));
     if (status != KQ_ERROR_MEMORY) return status;
@@ -62,7 +68,7 @@ kq_status kq_gpu_allocate(kq_device *device, size_t size, bool guarded, void **d
 void kq_gpu_release(kq_device *device, void *data, size_t size, bool guarded) {
     const kq_gpu *gpu = kq_gpu_of(device);
     if (!data || gpu->driver.context_push(gpu->context)) return;
-    if (guarded) release_guarded(gpu, data, KQ_MAX(size, 1));
+    if (guarded && can_guard(gpu)) release_guarded(gpu, data, KQ_MAX(size, 1));
     else gpu->driver.release(data);
     kq_gpu_leave(gpu, KQ_OK);
 }

@@ -16,10 +16,10 @@ static const struct {
 
 const char *kq_gpu_kernel_name(kq_gpu_kernel kernel) { return kernels[kernel].name; }
 
-const kq_gpu_image *kq_gpu_best_image(int capability) {
+const kq_gpu_image *kq_gpu_best_image(int target, bool takes_ptx) {
     const kq_gpu_image *best = NULL;
     for (const kq_gpu_image *image = kq_gpu_images; image->module; image++) {
-        if (image->portable ? image->target > capability : image->target != capability) continue;
+        if (image->portable ? !takes_ptx || image->target > target : image->target != target) continue;
         if (!best || image->target > best->target || (image->target == best->target && !image->portable)) best = image;
     }
     return best;

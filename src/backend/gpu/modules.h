@@ -49,7 +49,8 @@ typedef struct {
     void *loaded[KQ_KERNEL_COUNT]; /* each module, at the first of its kernels */
 } kq_gpu_modules;
 
-/* What the build embeds, up to an entry without a module. `target` is ten times the compute capability. */
+/* What the build embeds, up to an entry without a module. `target` is ten times the compute capability, or AMD's
+ * number read as hexadecimal: 0x1100 for gfx1100. */
 typedef struct {
     const char *module;
     int target;
@@ -61,8 +62,8 @@ extern const kq_gpu_image kq_gpu_images[];
 
 enum { KQ_HOPPER_TARGET = 90 };
 
-/* An image of the best code for this capability, or NULL if the build has none. */
-const kq_gpu_image *kq_gpu_best_image(int capability);
+/* An image of the best code for this target, or NULL if the build has none. */
+const kq_gpu_image *kq_gpu_best_image(int target, bool takes_ptx);
 
 /* Loads all modules built as `like` was. With NULL the driver brings its own kernels, as an emulator does. */
 kq_status kq_gpu_load_modules(const kq_driver *driver, const kq_gpu_image *like, bool hopper, int shared_bytes,

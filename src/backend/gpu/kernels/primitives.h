@@ -28,6 +28,8 @@ typedef uint64_t kq_barrier;
 
 #ifdef KQ_PRIMITIVES
 #include KQ_PRIMITIVES
+#elif defined(__HIP__)
+#include "backend/gpu/kernels/amd.h"
 #else
 #include "backend/gpu/kernels/cuda.h"
 #endif
