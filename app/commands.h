@@ -4,6 +4,8 @@
 #include "options.h"
 
 int run_command(const options *flags);
+int chat_command(const options *flags);
+int serve_command(const options *flags);
 int logits_command(const options *flags);
 int tokenize_command(const options *flags);
 int inspect_command(const options *flags);

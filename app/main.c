@@ -13,6 +13,8 @@ typedef struct {
 
 static const command commands[] = {
     {"run", "continue a text", RUN, run_command},
+    {"chat", "hold a conversation through the model's chat template", CHAT, chat_command},
+    {"serve", "answer OpenAI's HTTP API", SERVE, serve_command},
     {"logits", "write the logits of every position, and print their SHA-256", LOGITS, logits_command},
     {"tokenize", "print a text's token ids", TOKENIZE, tokenize_command},
     {"inspect", "from the header alone: each tensor's kernel, the memory needed, and whether it fits", INSPECT,

@@ -18,7 +18,8 @@ typedef struct {
 } option;
 
 enum {
-    WITH_MODEL = RUN | LOGITS | TOKENIZE | INSPECT | PERPLEXITY | BATTERY | BENCH,
+    GENERATING = RUN | CHAT | SERVE,
+    WITH_MODEL = GENERATING | LOGITS | TOKENIZE | INSPECT | PERPLEXITY | BATTERY | BENCH,
     WITH_TEXT = RUN | LOGITS | TOKENIZE,
     WITH_ARMS = PERPLEXITY | BATTERY,
     MAX_TOKENS = 1 << 24,
@@ -42,37 +43,51 @@ static const option table[] = {
     {WITH_MODEL, "--expand", NULL, NULL, SWITCH, IN(load.expand), "decode the weights to bf16, with float activations"},
 
     {WITH_TEXT, "-p", "--prompt", "TEXT", TEXT, IN(prompt), "the text (default: standard input)"},
-    {WITH_TEXT | PERPLEXITY, "-f", "--file", "FILE", TEXT, IN(text_path),
+    {WITH_TEXT | CHAT | PERPLEXITY, "-f", "--file", "FILE", TEXT, IN(text_path),
      "the text, from a file: UTF-8 or UTF-16, with any line ends, less one final newline"},
     {WITH_TEXT | PERPLEXITY, "-bf", "--binary-file", "FILE", TEXT, IN(binary_path), "the text, byte for byte"},
     {WITH_TEXT, "--no-parse-special", NULL, NULL, SWITCH, IN(plain_text), "keep text such as <|im_end|> as plain text"},
     {LOGITS, "--ids", NULL, "N,N,...", LIST, IN(ids), "token ids, in place of text", 0, INT_MAX},
     {LOGITS, "-o", "--output", "FILE", TEXT, IN(output_path), "where the logits go, as little-endian f32"},
 
-    {RUN, "-n", "--n-predict", "N", INTEGER, IN(new_tokens), "the most tokens to add (default -1: until the text ends)",
-     -1, INT_MAX},
+    {GENERATING, "-n", "--n-predict", "N", INTEGER, IN(new_tokens),
+     "the most tokens to add (default -1: until the text ends)", -1, INT_MAX},
     {RUN, "--ignore-eos", NULL, NULL, SWITCH, IN(ignore_end), "go on past the token that ends a text"},
-    {RUN, "--temp", "--temperature", "T", REAL, IN(sampling.temperature),
+    {GENERATING, "--temp", "--temperature", "T", REAL, IN(sampling.temperature),
      "0 takes the most likely token (sampling defaults: the file's, else llama.cpp's)", 0, 1000},
-    {RUN, "--seed", "-s", "S", SEED, IN(sampling.seed), "for sampling (default -1: random)"},
-    {RUN, "--top-k", NULL, "N", INTEGER, IN(sampling.top_k), "keep the N likeliest tokens; 0 keeps all", 0, INT_MAX},
-    {RUN, "--top-p", NULL, "P", REAL, IN(sampling.top_p), "keep the likeliest tokens that sum to P", 0, 1},
-    {RUN, "--min-p", NULL, "P", REAL, IN(sampling.min_p), "drop tokens below P times the likeliest", 0, 1},
-    {RUN, "--repeat-penalty", NULL, "X", REAL, IN(sampling.repeat_penalty), "scales down recent tokens; 1 is off",
-     0.001, 1000},
-    {RUN, "--presence-penalty", NULL, "X", REAL, IN(sampling.presence_penalty), "taken from a recent token's logit",
-     -1000, 1000},
-    {RUN, "--frequency-penalty", NULL, "X", REAL, IN(sampling.frequency_penalty), "the same, for each time it came",
-     -1000, 1000},
-    {RUN, "--repeat-last-n", NULL, "N", INTEGER, IN(sampling.penalty_window), "how many tokens count as recent",
+    {RUN | CHAT, "--seed", "-s", "S", SEED, IN(sampling.seed), "for sampling (default -1: random)"},
+    {GENERATING, "--top-k", NULL, "N", INTEGER, IN(sampling.top_k),
+     "keep the N likeliest tokens; 0 keeps all", 0, INT_MAX},
+    {GENERATING, "--top-p", NULL, "P", REAL, IN(sampling.top_p), "keep the likeliest tokens that sum to P", 0, 1},
+    {GENERATING, "--min-p", NULL, "P", REAL, IN(sampling.min_p), "drop tokens below P times the likeliest", 0, 1},
+    {GENERATING, "--repeat-penalty", NULL, "X", REAL, IN(sampling.repeat_penalty),
+     "scales down recent tokens; 1 is off", 0.001, 1000},
+    {GENERATING, "--presence-penalty", NULL, "X", REAL, IN(sampling.presence_penalty),
+     "taken from a recent token's logit", -1000, 1000},
+    {GENERATING, "--frequency-penalty", NULL, "X", REAL, IN(sampling.frequency_penalty),
+     "the same, for each time it came", -1000, 1000},
+    {GENERATING, "--repeat-last-n", NULL, "N", INTEGER, IN(sampling.penalty_window), "how many tokens count as recent",
      0, INT_MAX},
 
+    {CHAT, "-p", "--prompt", "TEXT", TEXT, IN(prompt), "answer this one message, and exit; so does -f"},
+    {CHAT, "-sys", "--system-prompt", "TEXT", TEXT, IN(system_prompt), "the conversation's system message"},
+    {CHAT | SERVE, "--chat-template-file", NULL, "FILE", TEXT, IN(template_path),
+     "a Jinja template, in place of the model's own"},
+    {CHAT | SERVE, "--chat-template-kwargs", NULL, "JSON", TEXT, IN(template_variables),
+     "more variables for the template, as '{\"enable_thinking\": false}'"},
+    {SERVE, "--host", NULL, "H", TEXT, IN(host), "default 127.0.0.1; any other than loopback needs --api-key"},
+    {SERVE, "--port", NULL, "P", INTEGER, IN(port), "default 8080; 0 takes a free one", 0, 65535},
+    {SERVE, "--api-key", NULL, "KEY", TEXT, IN(api_key), "what clients must send (default: $KEEPQUANT_API_KEY)"},
+    {SERVE, "--alias", "-a", "NAME", TEXT, IN(alias), "the model's name in answers"},
+    {SERVE, "--parallel", "-np", "N", INTEGER, IN(load.sequences), "requests that run together (default 4)", 1, 1024},
+    {SERVE, "--queue", NULL, "N", INTEGER, IN(queue_length), "requests that may wait (default 64)", 0, 10000},
+
     {INSPECT, "--parallel", "-np", "N", INTEGER, IN(load.sequences), "sequences to plan for (default 1)", 1, 1024},
-    {RUN | INSPECT, "--no-speculation", NULL, NULL, SWITCH, IN(no_speculation),
+    {GENERATING | INSPECT, "--no-speculation", NULL, NULL, SWITCH, IN(no_speculation),
      "draft no tokens ahead, and leave out the MTP block; the text is the same"},
-    {RUN | BENCH, "--drafts", NULL, "N", INTEGER, IN(drafts), "tokens to draft at each step (default: as many as pay)",
-     1, KQ_MAX_DRAFTS},
-    {INSPECT, "--checkpoints", NULL, "N", INTEGER, IN(checkpoints),
+    {GENERATING | BENCH, "--drafts", NULL, "N", INTEGER, IN(drafts),
+     "tokens to draft at each step (default: as many as pay)", 1, KQ_MAX_DRAFTS},
+    {CHAT | SERVE | INSPECT, "--checkpoints", NULL, "N", INTEGER, IN(checkpoints),
      "recurrent states saved for prompt reuse (default: 4 a sequence, if they fit)", 0, 4096},
     {INSPECT, "--ops", NULL, NULL, SWITCH, IN(list_ops), "list the ops in place of the tensors"},
 
@@ -110,7 +125,7 @@ static const option table[] = {
 };
 /* clang-format on */
 
-_Static_assert(COUNT(table) <= 64, "options.given has a bit for each row");
+_Static_assert(COUNT(table) <= COUNT(((options *)0)->given), "options.given has a place for each row");
 
 static double read_number(const option *row, const char *text, const char **end) {
     char *after;
@@ -150,7 +165,7 @@ static uint64_t read_size(const option *row, const char *text) {
     return (uint64_t)bytes;
 }
 
-static uint64_t random_seed(void) {
+uint64_t random_seed(void) {
     uint32_t seed;
     if (getrandom(&seed, sizeof seed, 0) != sizeof seed) fail("cannot draw a seed: %s", strerror(errno));
     return seed;
@@ -190,7 +205,14 @@ static const option *find_option(command_id command, const char *argument, size_
 }
 
 options options_parse(command_id command, int count, char **arguments) {
-    options parsed = {.new_tokens = -1, .checkpoints = KQ_AUTOMATIC, .max_gap = 0.5f, .repetitions = 5, .format = "md"};
+    options parsed = {.new_tokens = -1,
+                      .checkpoints = KQ_AUTOMATIC,
+                      .max_gap = 0.5f,
+                      .repetitions = 5,
+                      .format = "md",
+                      .host = "127.0.0.1",
+                      .port = 8080,
+                      .queue_length = 64};
     for (int i = 0; i < count; i++) {
         const size_t length = strcspn(arguments[i], "=");
         const option *row = find_option(command, arguments[i], length);
@@ -201,7 +223,7 @@ options options_parse(command_id command, int count, char **arguments) {
             value = arguments[i];
         }
         store(row, value, (char *)&parsed + row->offset);
-        parsed.given |= 1ull << (row - table);
+        parsed.given[row - table] = true;
     }
     return parsed;
 }
@@ -225,7 +247,7 @@ kq_sampling options_sampling(const options *parsed, const kq_file *file) {
     sampling.seed = random_seed();
     for (const option *row = table; row < table + COUNT(table); row++) {
         const size_t offset = row->offset - offsetof(options, sampling);
-        if (offset < sizeof sampling && parsed->given >> (row - table) & 1)
+        if (offset < sizeof sampling && parsed->given[row - table])
             memcpy((char *)&sampling + offset, (const char *)parsed + row->offset, row->size);
     }
     return sampling;

@@ -14,6 +14,8 @@ typedef enum {
     BENCH = 1 << 6,
     SELFTEST = 1 << 7,
     DEVICES = 1 << 8,
+    CHAT = 1 << 9,
+    SERVE = 1 << 10,
 } command_id;
 
 typedef struct {
@@ -37,6 +39,10 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): there is o
     int drafts, checkpoints;
     kq_sampling sampling; /* see options_sampling */
 
+    const char *template_path, *template_variables, *system_prompt;
+    const char *host, *api_key, *alias;
+    int port, queue_length;
+
     const char *output_path;
     bool list_ops, markdown;
     const char *filter;
@@ -51,13 +57,16 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): there is o
     const char *format, *types, *shapes;
     bool kernels, timeline, no_warmup;
 
-    uint64_t given; /* a bit for each row of the table */
+    bool given[128]; /* by row of the table */
 } options;
 
 /* Parses what follows the command's name. It exits on a wrong flag. */
 options options_parse(command_id command, int count, char **arguments);
 void options_free(options *parsed);
 void options_print_help(command_id command);
+
+/* 32 random bits. */
+uint64_t random_seed(void);
 
 /* The file's defaults under the flags that were given, with a random seed unless one was. */
 kq_sampling options_sampling(const options *parsed, const kq_file *file);

@@ -11,7 +11,7 @@ add_library(keepquant_internals INTERFACE)
 target_include_directories(keepquant_internals INTERFACE ${CMAKE_CURRENT_SOURCE_DIR} ${PROJECT_BINARY_DIR}/generated)
 target_link_libraries(keepquant_internals INTERFACE keepquant PkgConfig::TEXT Threads::Threads m)
 
-foreach(folder base gguf format program backend backend/ref backend/cpu backend/gpu model text chat chat/jinja convert engine selftest)
+foreach(folder base gguf format program backend backend/ref backend/cpu backend/gpu backend/tt model text chat chat/jinja convert engine selftest)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   else()

@@ -31,7 +31,7 @@ static bool agrees(const char *source, const json_t *variables, const json_t *ex
     if (!same) {
         const kq_marked got = failed ? kq_marked_of(kq_last_error()) : work.text;
         size_t at = 0;
-        while (at < got.size && at < wanted.size && got.data[at] == wanted.data[at]) at++;
+        while (wanted.data && at < got.size && at < wanted.size && got.data[at] == wanted.data[at]) at++;
         at -= KQ_MIN(at, 20);
         printf("template: %.300s\n  Jinja2: %.300s\n    ours: %.*s\n", source,
                wanted.data ? wanted.data + at : "(fails)", KQ_SHOWN(kq_marked_part(got, at, got.size)));

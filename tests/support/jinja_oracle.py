@@ -1,6 +1,7 @@
 """Python's Jinja2 as transformers sets it up for chat templates."""
 
 import json
+from copy import deepcopy
 from datetime import datetime
 
 import jinja2
@@ -43,4 +44,4 @@ def renderings(source, variable_sets):
             return None
 
     template = attempt(lambda: ENVIRONMENT.from_string(source))
-    return [attempt(lambda variables=variables: template.render(variables)) for variables in variable_sets]
+    return [attempt(lambda variables=variables: template.render(deepcopy(variables))) for variables in variable_sets]

@@ -11,6 +11,13 @@ import gguf
 IDS = "5,300,17,17,256,90,411,3,77"
 
 
+def write_gguf(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 class Program:
     def __init__(self, build, folder):
         self.build, self.folder, self.made = build, folder, {}
@@ -63,8 +70,5 @@ class Program:
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, (kind, data) in tensors.items():
             writer.add_tensor(name, data, raw_dtype=kind)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
+        write_gguf(writer)
         return path

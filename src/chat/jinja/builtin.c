@@ -128,10 +128,10 @@ static kq_value dict_get(kq_run *run, const kq_call *call) {
     return found.kind != KQ_ABSENT ? found : kq_is_given(call->given[1]) ? call->given[1] : (kq_value){KQ_NONE};
 }
 
-static kq_value dict_items(kq_run *run, const kq_call *call) { return kq_value_pairs(run, call->self, KQ_PLAIN); }
+static kq_value dict_items(kq_run *run, const kq_call *call) { return kq_value_pairs(run, call->self, KQ_VIEW); }
 
 static kq_value dict_column(kq_run *run, const kq_call *call) {
-    const kq_value column = kq_collection(run, KQ_LIST, KQ_PLAIN);
+    const kq_value column = kq_collection(run, KQ_LIST, KQ_VIEW);
     for (size_t i = (size_t)call->variant; i < call->self.values->count; i += 2)
         kq_values_push(run, column.values, call->self.values->items[i]);
     return column;
@@ -168,7 +168,7 @@ static kq_value make_range(kq_run *run, const kq_call *call) {
     const bool has_start = call->given[1].kind != KQ_ABSENT;
     const int64_t stop = kq_value_whole(run, call->given[has_start]);
     const int64_t step = call->given[2].kind == KQ_ABSENT ? 1 : kq_value_whole(run, call->given[2]);
-    const kq_value range = kq_collection(run, KQ_LIST, KQ_PLAIN);
+    const kq_value range = kq_collection(run, KQ_LIST, KQ_VIEW);
     if (!step) kq_run_raise(run, "a range's step is zero");
     for (int64_t i = has_start ? kq_value_whole(run, call->given[0]) : 0; step > 0 ? i < stop : i > stop;) {
         if (range.values->count == SANDBOX_LIMIT) kq_run_raise(run, "a range is longer than %d", SANDBOX_LIMIT);

@@ -76,7 +76,10 @@ static kq_value item_at(kq_run *run, const kq_call *call) {
 }
 
 static kq_value reversed(kq_run *run, const kq_call *call) {
-    return kq_slice_of(run, sequence_of(run, call), (kq_value){KQ_NONE}, (kq_value){KQ_NONE}, kq_integer(-1));
+    kq_value result =
+        kq_slice_of(run, sequence_of(run, call), (kq_value){KQ_NONE}, (kq_value){KQ_NONE}, kq_integer(-1));
+    if (result.kind == KQ_LIST && call->self.flavour != KQ_GENERATOR) result.flavour = KQ_GENERATOR;
+    return result;
 }
 
 /* Follows a path such as "function.name", if there is one. A fallback stands in for each step that is undefined. */

@@ -20,15 +20,16 @@ void kq_marked_append(kq_run *run, kq_marked *text, kq_marked piece) {
     const size_t size = text->size + piece.size, limit = (size_t)KQ_RUN_MAX_TEXT_MIB << 20;
     if (size > limit) kq_run_raise(run, "a text is longer than %d MiB", KQ_RUN_MAX_TEXT_MIB);
     kq_run_scan(run, piece.size);
-    if (!text->room || text->room->data != text->data + text->size || text->room->size < piece.size) {
+    struct kq_marked_room *room = text->room;
+    if (!room || room->data != text->data + text->size || room->size < piece.size) {
         const size_t capacity = KQ_MIN(size + size / 2 + 32, limit);
-        struct kq_marked_room *room = kq_run_allocate(run, sizeof *room + 2 * capacity);
+        room = kq_run_allocate(run, sizeof *room + 2 * capacity);
         *room = (struct kq_marked_room){(char *)(room + 1), (bool *)(room + 1) + capacity, capacity};
         const kq_marked moved = {room->data, room->foreign, text->size, room};
         write_into(room, *text);
         *text = moved;
     }
-    write_into(text->room, piece);
+    write_into(room, piece);
     text->size = size;
 }
 

@@ -121,7 +121,8 @@ static void print_collection(kq_run *run, kq_marked *out, kq_value value, const 
 static void print_at(kq_run *run, kq_marked *out, kq_value value, const kq_print_style *style, int level) {
     static const char *const truths[2][2] = {{"False", "True"}, {"false", "true"}};
     kq_run_enter(run);
-    if (value.flavour == KQ_GENERATOR) kq_run_raise(run, "a lazy sequence is printed without the filter 'list'");
+    if (value.flavour == KQ_VIEW || value.flavour == KQ_GENERATOR)
+        kq_run_raise(run, "a lazy sequence is printed without the filter 'list'");
     if (value.kind == KQ_NONE) kq_marked_put(run, out, style->json ? "null" : "None");
     else if (value.kind == KQ_BOOLEAN) kq_marked_put(run, out, truths[style->json][value.integer]);
     else if (value.kind == KQ_INTEGER) kq_marked_print(run, out, "%lld", (long long)value.integer);

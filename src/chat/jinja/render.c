@@ -86,11 +86,9 @@ static kq_value apply(kq_run *run, kq_scope *scope, const kq_node *node, kq_valu
     kq_arguments arguments = {{&operand, 1, 1}};
     if (only && only->kind != KQ_NODE_NAMED) operand = evaluate(run, scope, only);
     else arguments = evaluate_items(run, scope, node->items);
-    const kq_value *items = arguments.positional.items;
     run->line = node->line;
     switch (node->kind) {
     case KQ_NODE_COLLECTION: return build_collection(run, node->value, arguments.positional);
-    case KQ_NODE_SLICE: return kq_slice_of(run, subject, items[0], items[1], items[2]);
     case KQ_NODE_FILTER: return kq_apply_filter(run, node->value.text, subject, &arguments);
     case KQ_NODE_TEST: return kq_apply_test(run, node->value.text, subject, &arguments);
     default: return call(run, subject, &arguments);
@@ -105,6 +103,11 @@ static kq_value filter_block(kq_run *run, kq_scope *scope, const kq_node *filter
     return filtered;
 }
 
+static kq_value slice(kq_run *run, kq_scope *scope, kq_value subject, const kq_node *bounds) {
+    const kq_value start = evaluate(run, scope, bounds), stop = evaluate(run, scope, bounds->next);
+    return kq_slice_of(run, subject, start, stop, evaluate(run, scope, bounds->next->next));
+}
+
 static kq_value evaluate_node(kq_run *run, kq_scope *scope, const kq_node *node) {
     if (node->kind == KQ_NODE_CONDITIONAL) {
         const kq_node *chosen = kq_value_true(evaluate(run, scope, node->condition)) ? node->subject : node->otherwise;
@@ -117,6 +120,7 @@ static kq_value evaluate_node(kq_run *run, kq_scope *scope, const kq_node *node)
     case KQ_NODE_VARIABLE: return variable(run, scope, node->value);
     case KQ_NODE_ATTRIBUTE: return kq_attribute_of(run, subject, node->value);
     case KQ_NODE_ITEM: return kq_item_of(run, subject, evaluate(run, scope, node->operand));
+    case KQ_NODE_SLICE: return slice(run, scope, subject, node->items);
     case KQ_NODE_NOT: return kq_boolean(!kq_value_true(subject));
     case KQ_NODE_AND: return kq_value_true(subject) ? evaluate(run, scope, node->operand) : subject;
     case KQ_NODE_OR: return kq_value_true(subject) ? subject : evaluate(run, scope, node->operand);

@@ -30,7 +30,8 @@ typedef enum {
 typedef enum {
     KQ_PLAIN,
     KQ_TUPLE,     /* a list */
-    KQ_GENERATOR, /* a list that is true even when empty */
+    KQ_VIEW,      /* a list that cannot be printed: a range, or a dict's keys */
+    KQ_GENERATOR, /* likewise, and true even when empty */
     KQ_MARKUP,    /* a string that escapes what `+` joins to it */
 } kq_flavour;
 

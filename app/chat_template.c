@@ -1,0 +1,34 @@
+#include "chat_template.h"
+
+#include <string.h>
+
+#include "buffer.h"
+
+kq_status open_chat_template(arm *model, kq_chat **chat) {
+    if (!model->tokenizer) check(kq_tokenizer_create(model->file, &model->tokenizer));
+    buffer source = {0};
+    if (model->flags.template_path) {
+        const text read = read_input(&(options){.text_path = model->flags.template_path});
+        buffer_append(&source, read.data, read.size);
+        buffer_append(&source, "\n", 1); /* read_input took off the one that Jinja takes off */
+        free(read.data);
+    }
+    const kq_status status = kq_chat_create(model->file, model->tokenizer, source.data, chat);
+    free(source.data);
+    return status;
+}
+
+json_t *template_variables(const options *flags) {
+    json_t *variables = json_loads(flags->template_variables ? flags->template_variables : "{}", 0, NULL);
+    if (!json_is_object(variables))
+        fail_usage("--chat-template-kwargs takes a JSON object, such as '{\"enable_thinking\": false}'");
+    return variables;
+}
+
+kq_status render_conversation(const kq_chat *chat, const json_t *variables, kq_prompt **prompt) {
+    char *json = json_dumps(variables, JSON_COMPACT);
+    if (!json) fail("out of host memory");
+    const kq_status status = kq_chat_render(chat, json, strlen(json), prompt);
+    free(json);
+    return status;
+}

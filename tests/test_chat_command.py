@@ -1,0 +1,143 @@
+"""`keepquant chat`, from a pipe and on a terminal."""
+
+import os
+import re
+import select
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+from support.program import Program
+from support.server import CHAT, ENDLESS_CONTEXT, HYBRID, SCRIPTS, Server, scripted_model, wait_until
+
+SAMPLED = ("--device", "cpu", "-t", 1, "--temp", 1.5, "--seed", 3, "-n", 12)
+
+
+@pytest.fixture(scope="module")
+def program(build, tmp_path_factory):
+    return Program(build, tmp_path_factory.mktemp("chat"))
+
+
+@pytest.fixture(scope="module")
+def model(program):
+    return program.synth(HYBRID)
+
+
+@pytest.fixture(scope="module")
+def scripted(program):
+    """Flags for a model that thinks and answers, or that never ends."""
+    path = scripted_model(program, SCRIPTS)
+    return lambda script: ("-m", path, "--temp", 0, "-t", 1, "--chat-template-kwargs", f'{{"script": "{script}"}}')
+
+
+def test_a_conversation_is_the_servers(build, program, model):
+    messages, answers = [{"role": "system", "content": "be brief"}], []
+    with Server(build, model, "-c", 256) as server:
+        for question in ("one\ntwo", "three"):
+            messages.append({"role": "user", "content": question})
+            answer = server.answer(CHAT, {"messages": messages, "temperature": 1.5, "seed": 3, "max_tokens": 12})
+            messages.append(answer["choices"][0]["message"])
+            answers.append(messages[-1]["content"] + "\n")
+    chat = ("chat", "-m", model, "-sys", "be brief", *SAMPLED)
+    lines = b"one\\\ntwo\r\n\nthree\n/clear\none\\\ntwo\n/exit\nfour\n"
+    assert program.output(*chat, stdin=lines) == "".join([*answers, answers[0]])
+    assert program.output(*chat, "-p", "one\ntwo") == answers[0]
+
+
+def test_reasoning_and_speed_go_to_standard_error(program, scripted):
+    result = program.run("chat", *scripted("think"), "-p", "?")
+    assert result.stdout == b"It is noon.\x1b[2J\n"
+    assert re.fullmatch(
+        r"Let me see é.\n\n\[\d+ prompt tokens, 0 cached, .*; 6 generated at .*\]\n", result.stderr.decode()
+    )
+
+
+def test_a_template_file_as_an_editor_saves_it(program, model):
+    path = program.new_path()
+    path.write_bytes("{{ messages[0].content }}é\r\n\r\n".encode("utf-16"))
+    expected = program.output("run", "-m", model, *SAMPLED, "-p", "aé\n")
+    assert program.output("chat", "-m", model, *SAMPLED, "-p", "a", "--chat-template-file", path) == expected
+    path.write_text("\n{% extends 'a' %}")
+    assert "line 2: the tag 'extends'" in program.failure("chat", "-m", model, "--chat-template-file", path)
+
+
+def test_a_message_that_does_not_fit_is_an_error(program, model):
+    assert "context" in program.failure("chat", "-m", model, "-c", 16, "-p", "a b c " * 9)
+
+
+class Terminal:
+    def __init__(self, build, *flags):
+        self.keys, screen = os.openpty()
+        command = [build / "keepquant", "chat", "--device", "cpu", *map(str, flags)]
+        environment = {**os.environ, "TERM": "xterm", "LC_ALL": "C", "EDITRC": os.devnull}
+        # libedit passes a signal on to its whole process group.
+        self.process = subprocess.Popen(
+            command, stdin=screen, stdout=screen, stderr=screen, env=environment, start_new_session=True
+        )
+        os.close(screen)
+        self.unread = b""
+
+    def until(self, pattern):
+        while not (found := re.search(pattern, self.unread, re.S)):
+            assert select.select([self.keys], [], [], 60)[0], self.unread
+            self.unread += os.read(self.keys, 1 << 16)
+        self.unread = self.unread[found.end() :]
+        return found
+
+    def is_reading(self):
+        return Path(f"/proc/{self.process.pid}/stat").read_text().split()[2] == "S"
+
+    def type(self, keys):
+        self.until(rb"(^|\n)> ")
+        wait_until(self.is_reading)
+        os.write(self.keys, keys.encode())
+
+    def prompt_tokens(self):
+        return int(self.until(rb"\[(\d+) prompt tokens[^\n]*\n")[1])
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        os.close(self.keys)
+
+
+def test_editing_history_and_pasting(build, scripted):
+    with Terminal(build, *scripted("think"), "-c", 256) as terminal:
+
+        def tokens_of(keys):
+            terminal.type(keys)
+            assert terminal.until(rb"\x1b\[2mLet me.*It is noon\.([^\r]*)")[1] == b"[2J"
+            count = terminal.prompt_tokens()
+            terminal.type("/clear\r")
+            return count
+
+        base = tokens_of("1\r")
+        assert tokens_of("1熊x\x7f\r") == base + 3
+        assert tokens_of("\x1b[A\x1b[A2\r") == base + 4
+        assert tokens_of("1\r2\r3\r") == base + 4
+        terminal.type("9" * 300 + "\r")
+        terminal.until(rb"/clear starts again, and -c")
+        assert tokens_of("1\r") == base
+        terminal.type("\x04")
+        assert terminal.process.wait(60) == 0
+
+
+def test_an_interrupt_stops_the_answer_and_keeps_the_conversation(build, scripted):
+    with Terminal(build, *scripted("endless"), "-c", ENDLESS_CONTEXT) as terminal:
+        counts = []
+        for _ in range(2):
+            terminal.type("1\r")
+            terminal.until(rb"la, la, la")
+            terminal.process.send_signal(signal.SIGINT)
+            counts.append(int(terminal.until(rb"\[(\d+) prompt tokens[^\n]*interrupted")[1]))
+        assert counts[1] > counts[0] + 3
+        terminal.type("dropped")
+        terminal.until(rb"dropped")
+        wait_until(terminal.is_reading)
+        terminal.process.send_signal(signal.SIGINT)
+        terminal.type("/exit\r")
+        assert terminal.process.wait(60) == 0

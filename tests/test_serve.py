@@ -1,0 +1,330 @@
+"""The server's API and its guards, on tiny models."""
+
+import json
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from support.program import Program
+from support.server import (
+    CHAT,
+    ENDLESS,
+    ENDLESS_CONTEXT,
+    HYBRID,
+    SCRIPTS,
+    TEXT,
+    TOOLS,
+    Server,
+    accepts,
+    asking,
+    events_of,
+    scripted_model,
+    wait_until,
+)
+
+SAMPLED = {"temperature": 1.5, "seed": 7, "max_tokens": 24, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def program(build, tmp_path_factory):
+    return Program(build, tmp_path_factory.mktemp("serve"))
+
+
+@pytest.fixture(scope="module")
+def model(program):
+    return program.synth(HYBRID)
+
+
+@pytest.fixture(scope="module")
+def server(build, model):
+    with Server(build, model, "-c", 1024, "--alias", "tiny") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def scripted(build, program):
+    with Server(build, scripted_model(program, SCRIPTS), "-c", 1024) as running:
+        yield running
+
+
+@pytest.fixture
+def one_slot(build, model):
+    with Server(build, model, "-c", ENDLESS_CONTEXT, "--parallel", 1, "--queue", 1) as running:
+        yield running
+
+
+def choice_of(client, path, body):
+    return client.answer(path, body)["choices"][0]
+
+
+def saying(script, **parameters):
+    return asking("?", chat_template_kwargs={"script": script}, **parameters)
+
+
+def joined(events, key):
+    return "".join(event["choices"][0]["delta"].get(key) or "" for event in events)
+
+
+# ---- Answers ----
+
+
+def test_a_completion_is_what_run_prints(server, program, model):
+    flags = ("--temp", 1.5, "--seed", 7, "-n", 24, "--ignore-eos", "--top-k", 9, "--repeat-penalty", 1.3)
+    answer = server.answer(TEXT, {"prompt": "once", "model": "any", "top_k": 9, "repeat_penalty": 1.3, **SAMPLED})
+    assert answer["choices"][0]["text"] + "\n" == program.output("run", "-m", model, "-p", "once", *flags)
+    assert (answer["model"], answer["choices"][0]["finish_reason"]) == ("tiny", "length")
+    prompt = program.json("tokenize", "-m", model, "-p", "once")
+    assert (answer["usage"]["prompt_tokens"], answer["usage"]["total_tokens"]) == (len(prompt), len(prompt) + 24)
+
+
+def test_the_seed_decides_and_is_random_without_one(server):
+    def text(seed):
+        return choice_of(server, TEXT, {"prompt": "a", **SAMPLED, "seed": seed})["text"]
+
+    assert text(1) == text(1)
+    assert len({text(1), text(2), text(None), text(None)}) == 4
+
+
+def test_a_stream_adds_up_to_the_whole_answer(server):
+    body = asking("熊?", logprobs=True, top_logprobs=2, **SAMPLED)
+    whole = server.answer(CHAT, body)
+    *events, last = server.events(CHAT, {**body, "stream_options": {"include_usage": True}})
+    choices = [event["choices"][0] for event in events]
+    assert joined(events, "content") == whole["choices"][0]["message"]["content"]
+    assert joined(events, "role") == "assistant"
+    assert [item for c in choices for item in c["logprobs"]["content"]] == whole["choices"][0]["logprobs"]["content"]
+    assert [c["finish_reason"] for c in choices] == [None] * 24 + ["length"]
+    assert (last["choices"], last["usage"]["total_tokens"]) == ([], whole["usage"]["total_tokens"])
+
+
+def test_logprobs_come_from_the_raw_logits(server, program, model):
+    logprobs = choice_of(server, TEXT, {"prompt": [5, 300, 17], "logprobs": 3, **SAMPLED})["logprobs"]
+    logits = program.logits(model, ids="5,300,17")[-1].astype(np.float64)
+    expected = np.sort(logits - np.log(np.exp(logits).sum()))[:-4:-1]
+    np.testing.assert_allclose(list(logprobs["top_logprobs"][0].values()), expected, atol=1e-5)
+    assert len(logprobs["tokens"]) == len(logprobs["token_logprobs"]) == len(logprobs["text_offset"]) == 24
+
+
+def test_an_answer_is_the_same_alone_among_others_and_from_the_cache(server):
+    bodies = [asking("tell " * i, logprobs=True, **SAMPLED) for i in range(1, 120, 10)]
+    alone = [choice_of(server, CHAT, body) for body in bodies]
+    with ThreadPoolExecutor(len(bodies)) as pool:
+        assert list(pool.map(lambda body: choice_of(server, CHAT, body), bodies)) == alone
+
+
+def test_the_next_turn_computes_only_its_new_tokens(build, server, model):
+    first = asking("a long story " * 40, logprobs=True, **SAMPLED)
+    opening = server.answer(CHAT, first)["usage"]["prompt_tokens"]
+    more = [{"role": "assistant", "content": "not what it said"}, {"role": "user", "content": "and?"}]
+    second = {**first, "messages": first["messages"] + more}
+    warm = server.answer(CHAT, second)
+    with Server(build, model, "-c", 1024) as fresh:
+        cold = fresh.answer(CHAT, second)
+    assert warm["choices"] == cold["choices"]
+    assert cold["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] >= opening - len("\n.assistant\n")
+
+
+def test_a_full_context_ends_the_answer_and_a_longer_prompt_is_refused(server):
+    answer = server.answer(TEXT, {"prompt": [7] * 1020, **SAMPLED})
+    assert (answer["choices"][0]["finish_reason"], answer["usage"]["completion_tokens"]) == ("length", 5)
+    status, refusal = server.call(TEXT, {"prompt": [7] * 1025})
+    assert (status, refusal["error"]["code"]) == (400, "context_length_exceeded")
+
+
+def test_reasoning_comes_apart(scripted):
+    answer = scripted.answer(CHAT, saying("think", logprobs=True))
+    choice, events = answer["choices"][0], scripted.events(CHAT, saying("think"))
+    assert choice["message"] == {
+        "role": "assistant",
+        "content": "It is noon.\x1b[2J",
+        "reasoning_content": "Let me see é.",
+    }
+    assert all(joined(events, key) == value for key, value in choice["message"].items())
+    assert [item["token"] for item in choice["logprobs"]["content"]] == SCRIPTS["think"]
+    assert (choice["finish_reason"], answer["usage"]["completion_tokens"]) == ("stop", 6)
+
+
+def test_a_stop_string_across_tokens_never_shows(scripted):
+    answer = scripted.answer(CHAT, saying("think", stop=["never", "is n"], ignore_eos=True))
+    assert (answer["choices"][0]["message"]["content"], answer["choices"][0]["finish_reason"]) == ("It ", "stop")
+    assert answer["usage"]["completion_tokens"] == 4
+    assert joined(scripted.events(CHAT, saying("think", stop="is n")), "content") == "It "
+
+
+def test_tool_calls(scripted):
+    def outcome(**parameters):
+        choice = choice_of(scripted, CHAT, saying("call", tools=TOOLS, **parameters))
+        calls = choice["message"].get("tool_calls", [])
+        arguments = [json.loads(call["function"]["arguments"]) for call in calls]
+        return choice["message"]["content"], arguments, choice["finish_reason"]
+
+    assert outcome() == ("I will look.", [{"city": "007", "days": 3}, {}], "tool_calls")
+    assert outcome(parallel_tool_calls=False) == ("I will look.", [{"city": "007", "days": 3}], "tool_calls")
+    assert outcome(tool_choice="none") == ("".join(SCRIPTS["call"]), [], "stop")
+    assert outcome(max_tokens=2) == ("".join(SCRIPTS["call"][:2]), [], "length")
+
+
+@pytest.mark.parametrize(
+    "name, script",
+    [
+        ("Qwen3.5-4B", "call"),
+        ("Qwen3-Coder", "call"),
+        ("Qwen-Qwen3-0.6B", "tagged"),
+        ("Qwen-Qwen2.5-7B-Instruct", "tagged"),
+        ("meta-llama-Llama-3.1-8B-Instruct", "bare"),
+        ("meta-llama-Llama-3.2-3B-Instruct", "bare"),
+        ("meta-llama-Llama-3.3-70B-Instruct", "bare"),
+    ],
+)
+def test_tool_calls_under_a_published_template(build, program, path_from, name, script):
+    template = program.new_path()
+    template.write_text((path_from("KEEPQUANT_TEMPLATES") / f"{name}.jinja").read_text() + f"[{script}]")
+    with Server(build, scripted_model(program, SCRIPTS), "-c", 4096, "--chat-template-file", template) as server:
+        body = asking("?", tools=TOOLS, parallel_tool_calls=False)
+        message = choice_of(server, CHAT, body)["message"]
+        assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "007", "days": 3}
+        body["messages"] += [message, {"role": "tool", "content": "21"}]
+        assert choice_of(server, CHAT, body)["finish_reason"] == "tool_calls"
+
+
+def test_models_health_and_metrics(server):
+    assert server.answer("/health") == {"status": "ok"}
+    assert server.answer("/v1/models")["data"] == [server.answer("/v1/models/org/any")]
+    names = ["generated_tokens_total", "prompt_tokens_total", 'time_to_first_token_seconds_bucket{le="+Inf"}']
+    before = [server.metric(name) for name in names]
+    server.answer(TEXT, {"prompt": [1, 2, 3], **SAMPLED})
+    assert [server.metric(name) - old for name, old in zip(names, before, strict=True)] == [24, 3, 1]
+
+
+def test_parameters_that_ask_for_nothing_pass(server):
+    neutral = {"n": 1, "logit_bias": {}, "tools": [], "stop": None, "audio": None, "user": "u", "top_p": 1}
+    assert server.answer(CHAT, b"\xef\xbb\xbf" + json.dumps(asking("a\0[{", max_tokens=2.0, **neutral)).encode())
+
+
+# ---- Refusals ----
+
+
+@pytest.mark.parametrize(
+    "path, body, message",
+    [
+        (CHAT, b"", "empty"),
+        (CHAT, b'{"messages": [', "not JSON"),
+        (CHAT, b'{"messages": "\xff"}', "not JSON"),
+        (CHAT, b"[]", "a JSON object"),
+        (CHAT, b"[" * 100_000, "nests more than 64"),
+        (CHAT, {}, "at least one message"),
+        (CHAT, asking([{"type": "image_url"}]), "only text"),
+        (CHAT, asking("a", n=2), "n is supported only as"),
+        (CHAT, asking("a", mirostat=2), "'mirostat' is not supported"),
+        (CHAT, asking("a", logit_bias={"5": 1}), "logit_bias"),
+        (CHAT, asking("a", response_format={"type": "json_object"}), "response_format"),
+        (CHAT, asking("a", tool_choice="required"), "tool_choice"),
+        (CHAT, asking("a", tools=TOOLS), "tools are not supported"),
+        (CHAT, asking("a", tools=[{"function": {"name": "f", "strict": True}}]), "strict"),
+        (CHAT, asking("a", reasoning_effort="high"), "reasoning_effort"),
+        (CHAT, asking("a", chat_template_kwargs=[]), "must be an object"),
+        (CHAT, asking("a", temperature=-1), "temperature must be a number from 0"),
+        (CHAT, asking("a", max_tokens=0), "max_tokens must be a whole number from 1"),
+        (CHAT, asking("a", stream="yes"), "true or false"),
+        (CHAT, asking("a", stream_options={"x": 1}), "include_usage"),
+        (CHAT, asking("a", top_logprobs=1), "needs logprobs"),
+        (CHAT, asking("a", stop=[""]), "1 to 256 bytes"),
+        (CHAT, asking("a", stop=["a"] * 17), "at most 16"),
+        (CHAT, asking("a", seed=1.5), "seed"),
+        (TEXT, {}, "missing or empty"),
+        (TEXT, {"prompt": ["a", "b"]}, "one text"),
+        (TEXT, {"prompt": [512]}, "below 512"),
+        (TEXT, {"prompt": "a", "echo": True}, "echo"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_request_that_cannot_be_honoured_is_a_400(server, path, body, message):
+    status, refusal = server.call(path, body)
+    assert status == 400 and message in refusal["error"]["message"]
+
+
+def test_routes_and_sizes(server):
+    assert server.call("/nothing")[0] == 404
+    assert server.call(CHAT)[0] == 405
+    assert server.call(CHAT, b"", {"Content-Length": str(9 << 20)})[0] == 413
+    assert server.call(CHAT, iter([b" " * (1 << 20)] * 9))[0] == 413
+
+
+def test_a_web_page_cannot_use_it(server):
+    assert server.call(CHAT, asking("a"), {"Origin": "https://page.invalid"})[0] == 403
+    assert server.call("/v1/models", headers={"Host": "127.0.0.1.page.invalid"})[0] == 403
+    for host in ("localhost:1", "[::1]:1"):
+        with server.response("/v1/models", headers={"Host": host}) as response:
+            assert response.status == 200 and "Access-Control-Allow-Origin" not in response.headers
+
+
+def test_the_key_guards_all_but_health(build, model):
+    with Server(build, model, "-c", 64, environment={"KEEPQUANT_API_KEY": "secret"}) as server:
+        for key, status in [("", 401), ("Bearer secre", 401), ("Bearer secreT", 401), ("Bearer secret", 200)]:
+            assert server.call(TEXT, {"prompt": "a"}, {"Authorization": key})[0] == status
+        assert (server.call("/metrics")[0], server.call("/health")[0]) == (401, 200)
+
+
+def test_a_server_that_cannot_start_says_why(program, server):
+    """The model is missing, so nothing could listen even if a guard failed."""
+    start = ("serve", "-m", program.folder / "missing.gguf")
+    assert "needs --api-key" in program.failure(*start, "--host", "0.0.0.0", "--port", 0, status=2)
+    assert "must not be empty" in program.failure(*start, "--api-key", "", status=2)
+    assert "a JSON object" in program.failure(*start, "--chat-template-kwargs", "[]", status=2)
+    assert "already in use" in program.failure(*start, "--port", server.port)
+
+
+# ---- Clients that leave, stall or crowd ----
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_is_a_429_and_a_client_that_leaves_frees_its_place(one_slot, stream):
+    running = one_slot.send(TEXT, {**ENDLESS, "stream": stream})
+    one_slot.wait_for(running=1)
+    waiting = one_slot.send(TEXT, {**ENDLESS, "stream": stream})
+    one_slot.wait_for(running=1, waiting=1)
+    with one_slot.response(TEXT, ENDLESS) as response:
+        assert (response.status, response.headers["Retry-After"]) == (429, "1")
+    waiting.close()
+    one_slot.wait_for(running=1)
+    running.close()
+    assert one_slot.answer(TEXT, {"prompt": "a"})
+    assert one_slot.metric("requests_cancelled_total") == 2
+
+
+def test_slow_clients_block_nobody(one_slot):
+    sender = one_slot.send(TEXT, b"{", {"Content-Length": "100"})
+    # Far more events than the sockets' buffers hold.
+    reader = one_slot.send(
+        CHAT, asking("a", stream=True, max_tokens=5000, ignore_eos=True, logprobs=True, top_logprobs=20)
+    )
+    reader.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    wait_until(lambda: one_slot.metric("generated_tokens_total") == 5000)
+    assert one_slot.answer(TEXT, {"prompt": "a"})
+    assert len(events_of(reader.getresponse())) == 5001
+    sender.close()
+
+
+def test_sigterm_finishes_what_it_took_and_takes_no_more(one_slot):
+    running = one_slot.send(TEXT, ENDLESS)
+    one_slot.wait_for(running=1)
+    waiting = one_slot.send(TEXT, {"prompt": "a", **SAMPLED})
+    one_slot.wait_for(running=1, waiting=1)
+    one_slot.process.terminate()
+    wait_until(lambda: not accepts(one_slot.port))
+    running.close()
+    assert json.load(waiting.getresponse())["usage"]["completion_tokens"] == 24
+    assert one_slot.process.wait(60) == 0
+
+
+def test_a_second_signal_ends_it_at_once(one_slot):
+    running = one_slot.send(TEXT, ENDLESS)
+    one_slot.wait_for(running=1)
+    one_slot.process.terminate()
+    assert "finishing" in one_slot.process.stderr.readline()
+    one_slot.process.terminate()
+    assert one_slot.process.wait(60) == -signal.SIGTERM
+    running.close()
