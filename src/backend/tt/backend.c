@@ -12,7 +12,7 @@
 #define SIMULATOR_VARIABLE "KEEPQUANT_TTSIM"
 #define TILES_VARIABLE "KEEPQUANT_TT_TILES"
 
-/* GDDR starts with the step, a command for copies, the schedule's commands and the batch. */
+/* GDDR starts with the step, a command for copies, the schedules' commands and the batch. */
 enum {
     COMMANDS_AT = KQ_TT_PAGE,
     ENTRIES_AT = COMMANDS_AT + (KQ_TT_MAX_COMMANDS + 1) * sizeof(kq_tt_command),
@@ -197,28 +197,40 @@ static kq_status read_codebooks(kq_device *device, kq_codebooks *host) {
 
 /* ---- Steps ---- */
 
-/* Puts the schedule's commands into GDDR, where they usually are already. */
-static kq_status place_commands(kq_device *device, const kq_schedule *schedule) {
+/* When there is no room for one more, all lists are forgotten. */
+static kq_tt_list *list_for(kq_tt_device *self, const kq_schedule *schedule) {
+    int used = 0;
+    for (kq_tt_list *each = self->lists; each < self->lists + self->list_count; used += each++->count)
+        if (each->ops == schedule->ops && each->count == schedule->op_count) return each;
+    if (self->list_count == KQ_TT_MAX_LISTS || used + schedule->op_count > KQ_TT_MAX_COMMANDS)
+        self->list_count = used = 0;
+    self->lists[self->list_count] = (kq_tt_list){schedule->ops, used, schedule->op_count};
+    return &self->lists[self->list_count++];
+}
+
+/* Puts the schedule's commands into GDDR, where they usually are already. A lone matrix's op changes with each call. */
+static kq_status place_commands(kq_device *device, const kq_schedule *schedule, kq_tt_address *address) {
     kq_tt_device *self = own(device);
     if (schedule->op_count > KQ_TT_MAX_COMMANDS || schedule->limits.tokens > KQ_TT_MAX_BATCH)
         return kq_fail(KQ_ERROR_UNSUPPORTED, "device tt takes at most %d ops and %d tokens in a step",
                        KQ_TT_MAX_COMMANDS, KQ_TT_MAX_BATCH);
-    bool changed = schedule->op_count > self->uploaded;
-    for (int i = 0; i < schedule->op_count; i++) {
-        kq_tt_command command;
+    kq_tt_list *placed = list_for(self, schedule);
+    kq_tt_command *commands = self->commands + placed->first, command;
+    for (int i = 0; i < placed->count; i++) {
         kq_tt_translate(&schedule->ops[i], &schedule->limits, &self->routines, schedule->workspace, &command);
-        changed |= memcmp((uint8_t *)&self->commands[i], (uint8_t *)&command, sizeof command) != 0;
-        memcpy(&self->commands[i], &command, sizeof command);
+        placed->uploaded &= !memcmp((uint8_t *)&commands[i], (uint8_t *)&command, sizeof command);
+        memcpy(&commands[i], &command, sizeof command);
     }
-    if (!changed) return KQ_OK;
-    self->uploaded = 0;
-    KQ_TRY(kq_tt_write(transferring(device), COMMANDS_AT + sizeof(kq_tt_command), self->commands,
-                       schedule->op_count * sizeof(kq_tt_command)));
-    self->uploaded = schedule->op_count;
+    *address = COMMANDS_AT + (1 + placed->first) * sizeof command;
+    if (!placed->uploaded)
+        KQ_TRY(kq_tt_write(transferring(device), *address, commands, placed->count * sizeof command));
+    placed->uploaded = true;
     return KQ_OK;
 }
 
-static kq_status prepare(kq_device *device, kq_schedule *schedule) { return place_commands(device, schedule); }
+static kq_status prepare(kq_device *device, kq_schedule *schedule) {
+    return place_commands(device, schedule, &(kq_tt_address){0});
+}
 
 /* Returns the most positions that a token sees. */
 static int fill_entries(const kq_batch *batch, kq_tt_batch_entry *entries) {
@@ -238,8 +250,9 @@ static int fill_entries(const kq_batch *batch, kq_tt_batch_entry *entries) {
 
 static kq_status run(kq_device *device, const kq_schedule *schedule, int first, const kq_batch *batch) {
     kq_tt_device *self = own(device);
-    KQ_TRY(place_commands(device, schedule));
-    const kq_tt_step step = {.commands = COMMANDS_AT + (1 + first) * sizeof(kq_tt_command),
+    kq_tt_address commands;
+    KQ_TRY(place_commands(device, schedule, &commands));
+    const kq_tt_step step = {.commands = commands + first * sizeof(kq_tt_command),
                              .entries = ENTRIES_AT,
                              .command_count = (batch->outputs ? schedule->op_count : schedule->head) - first,
                              .tokens = batch->tokens,
