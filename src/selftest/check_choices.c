@@ -78,7 +78,7 @@ void kq_check_combine(kq_suite *suite, const kq_kernel *kernel) {
 }
 
 void kq_check_pick(kq_suite *suite, const kq_kernel *kernel) {
-    const int *widths = KQ_LIST(1, 37, 1024, 5003, suite->device_class == KQ_EMULATOR ? 20011 : 248320);
+    const int *widths = KQ_LIST(1, 37, 1024, 5003, suite->device_class <= KQ_EMULATOR ? 20011 : 248320);
     const int *counts = KQ_LIST(1, 2, LOGIT_ROWS);
     for (; *widths; widths++) {
         kq_trial trial;

@@ -3,6 +3,7 @@
 #include <stdio.h>
 
 #include "base/random.h"
+#include "program/bind.h"
 #include "selftest/extremes.h"
 #include "selftest/trial.h"
 
@@ -83,6 +84,24 @@ static const matmul_case cases[] = {
      .needs_all = KQ_ACCELERATOR},
     {", 8 of 64 experts, gate", 192, 512, KQ_LIST(1, 8, 32, 512), GATE, .experts = 64, .slots = 8, .pool = 19,
      LARGE_SAMPLED},
+};
+
+/* A simulator of a whole chip takes these in place of all others. */
+static const matmul_case simulator_cases[] = {
+    {"", 67, 512, KQ_LIST(1, 3), .pool = 4},
+    {", extreme", 64, 256, KQ_LIST(KQ_EXTREME_ROWS), EXTREME, .pool = KQ_EXTREME_ROWS},
+    {"", 5, 288, KQ_LIST(2), .pool = 2},
+    {"", 5, 384, KQ_LIST(1), .pool = 1},
+    {"", 3, 4352, KQ_LIST(1), .pool = 1, SAMPLED},
+    {"", 200, 256, KQ_LIST(35), .pool = 5, SAMPLED},
+    {", extreme, norm, gate", 9, 512, KQ_LIST(KQ_EXTREME_ROWS), EXTREME | NORM | GATE, .pool = KQ_EXTREME_ROWS,
+     SAMPLED},
+    {", mixed gate, norm, add", 37, 768, KQ_LIST(2), GATE | MIXED | NORM | ADD, SAMPLED},
+    {", 4 mixed products, bias", 5, 256, KQ_LIST(2), MIXED | BIAS, .products = 4, SAMPLED},
+    {", outputs only, norm", 5, 256, KQ_LIST(1, 5), OUTPUTS_ONLY | NORM, SAMPLED},
+    {", f16 input, strides, add", 19, 256, KQ_LIST(3), STRIDES | ADD, .element = KQ_F16, SAMPLED},
+    {", bf16 input, norm", 3, 1001, KQ_LIST(2), NORM, .element = KQ_BF16},
+    {", gate, norm", 19, 576, KQ_LIST(2), GATE | NORM, SAMPLED},
 };
 
 /* Each format tries those that are whole blocks. */
@@ -177,8 +196,11 @@ static void check_every_row_kind(kq_trial *trial, const int *counts) {
 }
 
 static void check_case(kq_suite *suite, const kq_kernel *kernel, const matmul_case *with, size_t case_index) {
-    if (suite->device_class < with->needs || !kq_kernel_takes(suite->device, kernel, with->columns)) return;
-    if (suite->device_class < with->needs_all && !in_sample(suite->device, kernel, case_index)) return;
+    const kq_device_class device_class = KQ_MAX(suite->device_class, KQ_EMULATOR);
+    if (device_class < with->needs || !kq_kernel_takes(suite->device, kernel, with->columns)) return;
+    if (device_class < with->needs_all && !in_sample(suite->device, kernel, case_index)) return;
+    /* A device that cannot route has no products of experts either. */
+    if (with->experts && !kq_find_kernel(suite->device, KQ_OP_ROUTE, NULL, with->experts)) return;
     const unsigned features = with->features;
     kq_trial trial;
     kq_trial_begin(&trial, suite, kernel, with->pool ? with->pool : DEFAULT_POOL,
@@ -227,6 +249,10 @@ static void check_pairs(kq_suite *suite, const kq_kernel *kernel) {
 }
 
 void kq_check_matmul(kq_suite *suite, const kq_kernel *kernel) {
+    if (suite->device_class == KQ_SIMULATOR) {
+        for (size_t i = 0; i < KQ_COUNT(simulator_cases); i++) check_case(suite, kernel, &simulator_cases[i], i);
+        return;
+    }
     for (size_t i = 0; i < KQ_COUNT(cases); i++) check_case(suite, kernel, &cases[i], i);
     check_pairs(suite, kernel);
     for (size_t i = 0; tail_columns[i]; i++) {
@@ -259,6 +285,12 @@ static void check_table(kq_suite *suite, const kq_kernel *kernel, int rows, int 
 }
 
 void kq_check_embed(kq_suite *suite, const kq_kernel *kernel) {
+    if (suite->device_class == KQ_SIMULATOR) {
+        check_table(suite, kernel, 67, 256);
+        for (const int *columns = KQ_LIST(33, 288, 384, 512); *columns; columns++)
+            check_table(suite, kernel, 3, *columns);
+        return;
+    }
     check_table(suite, kernel, 131, 512);
     check_table(suite, kernel, 3, 17408);
     for (const int *columns = tail_columns; *columns; columns++) check_table(suite, kernel, 5, *columns);

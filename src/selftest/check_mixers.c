@@ -1,4 +1,6 @@
 /* The checks of the ops with memory: attention and the delta rule. */
+#include <string.h>
+
 #include "base/half.h"
 #include "base/random.h"
 #include "selftest/extremes.h"
@@ -35,6 +37,7 @@ static void check_batchings(kq_trial *trial) {
         kq_check_sequences(trial, "whole runs", 1, KQ_LIST(KQ_TRIAL_TOKENS), false);
     /* These add up to a span, so single tokens fall on both sides of every boundary. */
     kq_check_sequences(trial, "single tokens at the spans' ends", 1, KQ_LIST(1, 1, 123, 1, 1, 1), false);
+    if (trial->suite->device_class == KQ_SIMULATOR && trial->rig.pool_tokens > 100) return;
     kq_check_sequences(trial, "uneven runs in 3 slots", 3, KQ_LIST(2, 29, 1, 77, 3, 10, 8, 17, 1, 65), false);
     if (kq_list_max(trial->lengths) <= 40) kq_check_sequences(trial, "single tokens in 8 slots", 8, KQ_LIST(1), false);
     if (trial->suite->device_class > KQ_EMULATOR || trial->rig.pool_tokens < 100)
@@ -82,7 +85,12 @@ static const attention_case attention_cases[] = {
     {", gated, norms, partial RoPE", 256, 6, 1, GATED | NORMS | PARTIAL, KQ_LIST(135, 2)},
     {", extreme", 256, 2, 2, EXTREME, KQ_LIST(135)},
     {"", 64, 16, 1, 0, KQ_LIST(20, 3)},
-    {", 2 groups", SMALLEST, 1, 1, 0, KQ_LIST(1030)},
+    {", 2 groups", SMALLEST, 1, 1, 0, KQ_LIST(1030), KQ_SIMULATOR},
+    {", gated, norms, partial RoPE, balance", 256, 2, 1, GATED | NORMS | PARTIAL | BALANCE, KQ_LIST(5, 2),
+     KQ_SIMULATOR},
+    {", adjacent RoPE, sharp", 96, 1, 1, ADJACENT | SHARP, KQ_LIST(131), KQ_SIMULATOR},
+    {", extreme", SMALLEST, 4, 2, EXTREME, KQ_LIST(30, 4), KQ_SIMULATOR},
+    {", not finite", SMALLEST, 4, 2, NOT_FINITE, KQ_LIST(40, 3), KQ_SIMULATOR},
     {", 3 groups, sharp", 64, 1, 1, SHARP, KQ_LIST(2180), KQ_PROCESSOR},
     {", 2 groups, norms", 128, 2, 1, NORMS, KQ_LIST(1100, 130), KQ_ACCELERATOR},
     {", 2 groups, gated, norms, partial RoPE", 256, 4, 1, GATED | NORMS | PARTIAL, KQ_LIST(1060), KQ_ACCELERATOR},
@@ -159,7 +167,9 @@ typedef struct {
 } delta_case;
 
 static const delta_case delta_cases[] = {
-    {"", SMALLEST, 2, 2, -0.5f, short_sequences},
+    {"", SMALLEST, 2, 2, -0.5f, short_sequences, .needs = KQ_SIMULATOR},
+    {", extreme, strong decay", 40, 1, 2, -30, KQ_LIST(27, 3), true, KQ_SIMULATOR},
+    {"", 128, 1, 2, -0.5f, KQ_LIST(5, 2), .needs = KQ_SIMULATOR},
     {", weak decay", SMALLEST, 2, 6, -0.002f, KQ_LIST(300, 7)},
     {", strong decay", 64, 2, 4, -40, short_sequences},
     {", extreme", 64, 1, 2, -8, KQ_LIST(70, 9), true},
@@ -179,6 +189,8 @@ static void check_delta_case(kq_suite *suite, const kq_kernel *kernel, const del
                    heads, with->key_heads, size, kq_list_max(with->lengths), with->name);
     trial.lengths = with->lengths;
     kq_rig *rig = &trial.rig;
+    /* Hardware without a fused multiply-add says so in its kernel's name. No other op may. */
+    if (strstr(kernel->name, "inexact")) trial.tolerance = 1e-5f;
     const kq_port *qkv = input(rig, channels);
     const kq_port *gate = input(rig, heads * size);
     const kq_port *alpha = input(rig, heads);

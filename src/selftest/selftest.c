@@ -29,6 +29,7 @@ static void check_codebooks(kq_suite *suite) {
 
 static kq_device_class classify(const kq_device *device) {
     if (strstr(device->info.name, ":fibers") || strstr(device->info.description, "emulator")) return KQ_EMULATOR;
+    if (strstr(device->info.name, ":sim")) return KQ_SIMULATOR;
     return device->host_memory ? KQ_PROCESSOR : KQ_ACCELERATOR;
 }
 

@@ -1,6 +1,7 @@
 /* Solving a trial on the reference, and comparing the device's steps with that. */
 #include "selftest/trial.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -115,6 +116,14 @@ static bool both_nan(uint32_t a, uint32_t b) {
            kq_magnitude_bits(kq_float_of(b)) > KQ_INFINITY_BITS;
 }
 
+/* Inexact hardware may also lose subnormals, which a norm then magnifies. Such rows get an absolute bound. */
+static float allowed_error(const kq_trial *trial, const uint32_t *expected, size_t width) {
+    float largest = 0x1p-80f;
+    for (size_t i = 0; trial->tolerance && i < width; i++)
+        if (kq_is_finite(kq_float_of(expected[i]))) largest = fmaxf(largest, fabsf(kq_float_of(expected[i])));
+    return trial->tolerance * largest;
+}
+
 /* The first `tokens` tokens must have the reference's results. Later rows, and the gaps, must still be poison. */
 static void compare_port(kq_trial *trial, int index, int tokens, const int *sources) {
     const kq_port *port = &trial->rig.ports[index];
@@ -127,9 +136,11 @@ static void compare_port(kq_trial *trial, int index, int tokens, const int *sour
         if (width)
             expected = trial->expected[index] + ((size_t)sources[token] * port->rows + row % port->rows) * stride;
         const bool equal = width && (trial->unchecked[token] || !memcmp(got, expected, width * sizeof *got));
+        const float allowed = equal ? 0 : allowed_error(trial, expected, width);
         for (size_t column = equal ? width : 0; column < length; column++) {
             const uint32_t right = column < width ? expected[column] : KQ_POISON_BITS;
             if (got[column] == right || (!port->integers && both_nan(got[column], right))) continue;
+            if (column < width && fabsf(kq_float_of(got[column]) - kq_float_of(right)) < allowed) continue;
             least_column = KQ_MIN(least_column, column);
             most_column = KQ_MAX(most_column, column);
             last_row = row;

@@ -5,7 +5,7 @@
 #include "selftest/rig.h"
 
 /* How much work a device can do in a few seconds. */
-typedef enum { KQ_EMULATOR, KQ_PROCESSOR, KQ_ACCELERATOR, KQ_NO_DEVICE } kq_device_class;
+typedef enum { KQ_SIMULATOR = -1, KQ_EMULATOR, KQ_PROCESSOR, KQ_ACCELERATOR, KQ_NO_DEVICE } kq_device_class;
 
 /* One call of kq_selftest. */
 typedef struct {
@@ -26,6 +26,7 @@ typedef struct {
     char subject[KQ_CHECK_NAME / 4], detail[KQ_CHECK_NAME / 2]; /* a check is named "subject/its batches, detail" */
     const int *lengths; /* for ops with memory: the sequences that the pool splits into, ending with 0 */
     int max_tokens;     /* in a batch, at most KQ_TRIAL_TOKENS */
+    float tolerance;    /* 0, or the error that an element may have, over the largest in its row */
     int next_token;
     uint32_t *expected[KQ_RIG_OPERANDS]; /* for each output port: [pool token][row][width] */
     bool solved;
