@@ -17,7 +17,9 @@ KQ_INLINE void pack_block(const kq_codec *codec, const uint8_t *from, uint8_t *t
     const kq_block_layout at = kq_layout_of(format);
     const size_t words = (size_t)format->words;
     uint32_t nibbles = 0, pairs = 0;
-    for (size_t group = 0; group < (size_t)format->type.block_weights / KQ_GROUP; group++) {
+    const size_t groups = (size_t)format->type.block_weights / KQ_GROUP;
+    KQ_UNROLL
+    for (size_t group = 0; group < groups; group++) {
         kq_split split = {0};
         codec->split(from, group, &split);
         KQ_UNROLL

@@ -32,6 +32,8 @@ typedef struct {
     attention_scratch *scratch;
 } query_block;
 
+enum { WORD_TILE_ROWS = 6 };
+
 #ifndef OWN_WORD_SUMS
 typedef kq_lane word_sum;
 #define extend_word_sum add_word_products
@@ -68,8 +70,14 @@ KQ_INLINE void multiply_word_rows(word_tile *tile, size_t rows) {
 }
 
 OUT_OF_LINE void multiply_words(word_tile *tile, size_t rows) {
-    UNROLLED (i, WORD_TILE_ROWS)
-        if (rows == i + 1) multiply_word_rows(tile, i + 1);
+    switch (rows) {
+    case 1: multiply_word_rows(tile, 1); break;
+    case 2: multiply_word_rows(tile, 2); break;
+    case 3: multiply_word_rows(tile, 3); break;
+    case 4: multiply_word_rows(tile, 4); break;
+    case 5: multiply_word_rows(tile, 5); break;
+    default: multiply_word_rows(tile, WORD_TILE_ROWS); break;
+    }
 }
 
 /* Even tiles, since a tile of few rows is slow. */

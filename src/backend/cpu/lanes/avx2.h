@@ -8,7 +8,6 @@ enum {
     TILE_PANELS = 2,
     FEW_TOKENS = 4,
     WORD_TILE_VECTORS = 2,
-    WORD_TILE_ROWS = 6,
 #ifdef __AVXVNNI__
     TILE_TOKENS = 6,
     SHORT_TILE_TOKENS = 4,
@@ -24,7 +23,7 @@ enum {
 
 #include "backend/cpu/lanes/vector.h"
 
-#define PIN(lane) __asm__ volatile("" : "+x"(lane))
+#define PIN(lane) PIN_IN("+x", lane)
 
 KQ_INLINE kq_float_lane kq_fma(kq_float_lane a, kq_float_lane b, kq_float_lane c) { return _mm256_fmadd_ps(a, b, c); }
 KQ_INLINE kq_float_lane kq_max(kq_float_lane a, kq_float_lane b) { return _mm256_max_ps(a, b); }

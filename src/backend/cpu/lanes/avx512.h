@@ -10,14 +10,13 @@ enum {
     SHORT_TILE_TOKENS = 4,
     FEW_TOKENS = 4,
     WORD_TILE_VECTORS = 4,
-    WORD_TILE_ROWS = 6,
     PARTIAL_BITS = 32,
     LARGEST_CODE = UINT8_MAX,
 };
 
 #include "backend/cpu/lanes/vector.h"
 
-#define PIN(lane) __asm__ volatile("" : "+v"(lane))
+#define PIN(lane) PIN_IN("+v", lane)
 
 KQ_INLINE kq_float_lane kq_fma(kq_float_lane a, kq_float_lane b, kq_float_lane c) { return _mm512_fmadd_ps(a, b, c); }
 KQ_INLINE kq_float_lane kq_max(kq_float_lane a, kq_float_lane b) { return _mm512_max_ps(a, b); }

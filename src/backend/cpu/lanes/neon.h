@@ -10,14 +10,13 @@ enum {
     SHORT_TILE_TOKENS = 2,
     FEW_TOKENS = 4,
     WORD_TILE_VECTORS = 2,
-    WORD_TILE_ROWS = 6,
     PARTIAL_BITS = 32,
     LARGEST_CODE = INT8_MAX,
 };
 
 #include "backend/cpu/lanes/vector.h"
 
-#define PIN(lane) __asm__ volatile("" : "+w"(lane))
+#define PIN(lane) PIN_IN("+w", lane)
 
 KQ_INLINE kq_float_lane kq_fma(kq_float_lane a, kq_float_lane b, kq_float_lane c) { return vfmaq_f32(c, a, b); }
 KQ_INLINE kq_float_lane kq_max(kq_float_lane a, kq_float_lane b) { return vmaxnmq_f32(a, b); }

@@ -10,9 +10,8 @@ enum {
     TILE_PANELS = 2,
     TILE_TOKENS = 2,
     SHORT_TILE_TOKENS = 1,
-    FEW_TOKENS = 1, /* that share a decoding in registers */
-    WORD_TILE_VECTORS = 2,
-    WORD_TILE_ROWS = 2,
+    FEW_TOKENS = 1,        /* that share a decoding in registers */
+    WORD_TILE_VECTORS = 2, /* of the cache, in attention */
     /* The width of a partial sum's fields. With 16, a tier also defines HALF_PARTIALS and what dots.h asks for then. */
     PARTIAL_BITS = 32,
     LARGEST_CODE = UINT8_MAX, /* that add_byte_products takes; with INT8_MAX it reads codes as signed */

@@ -7,6 +7,13 @@ typedef float kq_float_lane __attribute__((vector_size(4 * LANES)));
 
 #define MASK_OF(comparison) ((kq_lane)(comparison))
 
+/* GCC would put off an assembly statement that is not volatile. Clang loads everything again after one that is. */
+#ifdef __clang__
+#define PIN_IN(registers, lane) __asm__("" : registers(lane))
+#else
+#define PIN_IN(registers, lane) __asm__ volatile("" : registers(lane))
+#endif
+
 KQ_INLINE kq_lane kq_lane_of(uint32_t x) { return (kq_lane){0} + x; }
 KQ_INLINE kq_lane kq_lane_bits(kq_float_lane x) { return (kq_lane)x; }
 KQ_INLINE kq_float_lane kq_lane_float(kq_lane bits) { return (kq_float_lane)bits; }
