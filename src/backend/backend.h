@@ -25,8 +25,8 @@ typedef struct {
     kq_limits limits;
     void *workspace; /* the most that workspace_bytes asks for any op; it starts with any contents */
     void *prepared;  /* the back end's own */
-    /* If set, a back end whose ops overlap waits for the step, and fills in the seconds from the end of each op to the end
-     * of the next. Others leave it alone. */
+    /* If set, a back end whose ops overlap waits for the step, and fills in the seconds from the end of each op to the
+     * end of the next. Others leave it alone. */
     double *timeline;
 } kq_schedule;
 
@@ -95,4 +95,4 @@ struct kq_backend {
     kq_status (*wait)(kq_device *device, void *stream);
 };
 
-extern const kq_backend kq_ref_backend, kq_cpu_backend, kq_cuda_backend, kq_rocm_backend;
+extern const kq_backend kq_ref_backend, kq_cpu_backend, kq_cuda_backend, kq_rocm_backend, kq_tt_backend;

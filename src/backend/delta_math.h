@@ -20,7 +20,7 @@ KQ_INLINE kq_float_lane kq_convolve(const kq_float_lane input[4], const kq_float
     return kq_silu(kq_fma(input[3], tap[3], kq_fma(input[2], tap[2], kq_fma(input[1], tap[1], input[0] * tap[0]))));
 }
 
-KQ_INLINE float kq_l2_factor(float squares, float epsilon) { return 1.0f / kq_scalar_sqrt(squares + epsilon); }
+KQ_INLINE float kq_l2_factor(float squares, float epsilon) { return kq_inverse_root(squares + epsilon); }
 
 /* At least KQ_LEAST_DECAY, so that its product with a gain is a normal number. A NaN in alpha stays one. */
 KQ_INLINE kq_float_lane kq_decay(kq_float_lane alpha, kq_float_lane bias, kq_float_lane rate) {

@@ -26,14 +26,32 @@ KQ_INLINE kq_float_lane kq_exp(kq_float_lane x) {
     return kq_fma(p, r, KQ_SPLAT(1)) * kq_power_of_biased(biased);
 }
 
-/* The correctly rounded 1 / x, for x from 2^-125 to 2^125.9. In that range NVIDIA's own sequence needs no branch. */
-KQ_INLINE kq_float_lane kq_reciprocal(kq_float_lane x) {
+/* The correctly rounded 1 / x, for |x| from 2^-125 to 2^125.9. In that range NVIDIA's own sequence needs no branch. */
+KQ_INLINE float kq_scalar_reciprocal(float x) {
 #ifdef __CUDACC__
     float estimate;
     asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(x));
     return kq_fma(estimate, -kq_fma(x, estimate, -1), estimate);
 #else
     return 1.0f / x;
+#endif
+}
+
+KQ_INLINE kq_float_lane kq_reciprocal(kq_float_lane x) {
+#ifdef __CUDACC__
+    return kq_scalar_reciprocal(x);
+#else
+    return 1.0f / x;
+#endif
+}
+
+/* The correctly rounded a / b, for operands and a quotient far from the ends of the range. */
+KQ_INLINE float kq_quotient(float a, float b) {
+#ifdef __CUDACC__
+    const float reciprocal = kq_reciprocal(b), estimate = a * reciprocal;
+    return kq_fma(kq_fma(-estimate, b, a), reciprocal, estimate);
+#else
+    return a / b;
 #endif
 }
 
@@ -73,14 +91,27 @@ KQ_INLINE float kq_scalar_sqrt(float x) {
 #endif
 }
 
+/* 1 / sqrt(x), in two roundings, with x held above 2^-100. It is NaN unless x is finite. */
+KQ_INLINE float kq_inverse_root(float x) {
+    const float held = x > 0x1p-100f ? x : 0x1p-100f;
+#ifdef __CUDACC__
+    float estimate;
+    asm("rsqrt.approx.ftz.f32 %0, %1;" : "=f"(estimate) : "f"(held));
+    const float near = held * estimate;
+    return kq_reciprocal(kq_fma(kq_fma(-near, near, held), estimate * 0.5f, near)) + x * 0.0f;
+#else
+    return 1.0f / kq_scalar_sqrt(held) + x * 0.0f;
+#endif
+}
+
 /* What RMS norm multiplies by, from the sum of `count` squares. */
 KQ_INLINE float kq_rms_factor(float squares, int count, float epsilon) {
-    return 1.0f / kq_scalar_sqrt(squares / (float)count + epsilon);
+    return kq_inverse_root(squares * kq_scalar_reciprocal((float)count) + epsilon);
 }
 
 /* Orders floats as unsigned integers: -0 with +0, and every NaN above infinity. */
 KQ_INLINE uint32_t kq_order_key(float x) {
     const uint32_t magnitude = kq_magnitude_bits(x);
-    if (magnitude > KQ_INFINITY_BITS) return 0xffffffffu;
-    return kq_bits_of(x) >> 31 ? 0x80000000u - magnitude : 0x80000000u + magnitude;
+    const uint32_t key = kq_bits_of(x) >> 31 ? 0x80000000u - magnitude : 0x80000000u + magnitude;
+    return magnitude > KQ_INFINITY_BITS ? 0xffffffffu : key;
 }

@@ -48,24 +48,48 @@ KQ_INLINE kq_float_lane kq_min(kq_float_lane a, kq_float_lane b) { return a < b 
 
 KQ_INLINE kq_lane kq_lane_gather(const uint32_t *table, kq_lane index) { return table[index]; }
 
+/* A kernel that stores words for a lookup in 16 entries passes them through this first. */
+KQ_INLINE uint32_t kq_order_nibbles(uint32_t nibbles) {
+#ifdef __CUDACC__
+    /* The four low nibbles, then the four high ones. */
+    uint32_t ordered = 0;
+    for (int i = 0; i < 8; i++) ordered |= (nibbles >> 4 * i & 15) << (i % 2 * 16 + i / 2 * 4);
+    return ordered;
+#else
+    return nibbles;
+#endif
+}
+
+#ifdef __CUDACC__
+/* Four of eight bytes, by the low four nibbles. A nibble of 8 or more gives its byte's top bit in all places. */
+KQ_INLINE uint32_t kq_select_bytes(const uint32_t table[2], uint32_t nibbles) {
+    asm("prmt.b32 %0, %1, %2, %0;" : "+r"(nibbles) : "r"(table[0]), "r"(table[1]));
+    return nibbles;
+}
+#endif
+
 /* Replaces each byte's low nibble, into *low, and its high nibble, into *high, by that entry of `levels`. The nibbles
  * are below `entries`, which is 8 or 16. */
 KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq_lane *low, kq_lane *high) {
     const uint32_t *table = levels.word;
 #if defined(__CUDACC__)
-    uint32_t half[2];
+    if (entries == 8) {
+        const uint32_t first = kq_select_bytes(table, nibbles), second = kq_select_bytes(table, nibbles >> 16);
+        *low = __byte_perm(first, second, 0x6420);
+        *high = __byte_perm(first, second, 0x7531);
+        return;
+    }
+    /* Each half of the table gives zero for the other's nibbles, if its bytes are below 128. A table with larger ones
+     * has them all in its upper half, and is taken as distances from 128. */
+    const uint32_t middle = table[2] & 0x80808080;
+    const uint32_t lower[2] = {middle ? middle - table[0] : table[0], middle ? middle - table[1] : table[1]};
+    const uint32_t upper[2] = {table[2] - middle, table[3] - middle};
     KQ_UNROLL
     for (int i = 0; i < 2; i++) {
-        const uint32_t index = (entries == 8 ? nibbles : nibbles & 0x77777777) >> 16 * i;
-        asm("prmt.b32 %0, %1, %2, %3;" : "=r"(half[i]) : "r"(table[0]), "r"(table[1]), "r"(index));
-        if (entries == 8) continue;
-        const uint32_t which = ((nibbles >> 1 & 0x44444444) | 0x32103210) >> 16 * i;
-        asm("{.reg .b32 upper; prmt.b32 upper, %1, %2, %3; prmt.b32 %0, %0, upper, %4;}"
-            : "+r"(half[i])
-            : "r"(table[2]), "r"(table[3]), "r"(index), "r"(which));
+        const uint32_t below = kq_select_bytes(lower, nibbles >> 16 * i),
+                       above = kq_select_bytes(upper, (nibbles ^ 0x88888888) >> 16 * i);
+        *(i ? high : low) = middle ? middle + above - below : above + below;
     }
-    *low = __byte_perm(half[0], half[1], 0x6420);
-    *high = __byte_perm(half[0], half[1], 0x7531);
 #elif defined(__HIP__)
     KQ_UNROLL
     for (int i = 0; i < 2; i++) {

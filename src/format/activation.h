@@ -5,7 +5,7 @@
  * too large for f16 stays f32. Q8_0 is Q8_1 without the sum. */
 #pragma once
 
-#include "base/lane.h"
+#include "base/exact.h"
 #include "format/format.h"
 
 #define KQ_TINY 0x1p-118f
@@ -19,26 +19,27 @@ KQ_INLINE bool kq_can_quantize(float peak) {
     return kq_magnitude_bits(peak) - kq_bits_of(KQ_TINY) < KQ_INFINITY_BITS - kq_bits_of(KQ_TINY);
 }
 
-KQ_INLINE kq_quantizer kq_no_quantizer(float peak) {
-    const kq_quantizer none = {0, kq_float_of(kq_is_finite(peak) ? 0 : KQ_NAN_BITS)};
-    return none;
+KQ_INLINE kq_quantizer kq_checked_quantizer(float peak, float multiplier, float d) {
+    const float none = kq_float_of(kq_is_finite(peak) ? 0 : KQ_NAN_BITS);
+    const kq_quantizer quantizer = {kq_can_quantize(peak) ? multiplier : 0, kq_can_quantize(peak) ? d : none};
+    return quantizer;
 }
+
+/* A power of two that takes a peak away from the ends of the range. It changes no bit of a quotient. */
+KQ_INLINE float kq_moderating(float peak) { return kq_magnitude_bits(peak) > kq_bits_of(1) ? 0x1p-64f : 0x1p64f; }
 
 /* Q8_K. `peak` is the first element of the largest kq_magnitude_bits, with its sign. Ties round to even. */
 KQ_INLINE kq_quantizer kq_wide_quantizer(float peak) {
-    if (!kq_can_quantize(peak)) return kq_no_quantizer(peak);
-    const float multiplier = -127.0f / peak;
-    const kq_quantizer quantizer = {multiplier, 1.0f / multiplier};
-    return quantizer;
+    const float multiplier = kq_quotient(-127, peak * kq_moderating(peak)) * kq_moderating(peak);
+    return kq_checked_quantizer(peak, multiplier, kq_scalar_reciprocal(multiplier));
 }
 
 /* Q8_1. `peak` is the largest magnitude. Ties round away from zero. The block keeps kq_narrow_factor of d, and of d
  * times the sum of its codes. */
 KQ_INLINE kq_quantizer kq_narrow_quantizer(float peak) {
-    if (!kq_can_quantize(peak)) return kq_no_quantizer(peak);
-    const float d = peak / 127.0f;
-    const kq_quantizer quantizer = {1.0f / d, d};
-    return quantizer;
+    const float d =
+        kq_quotient(peak * kq_moderating(peak), 127) * kq_float_of((254u << 23) - kq_bits_of(kq_moderating(peak)));
+    return kq_checked_quantizer(peak, kq_scalar_reciprocal(d), d);
 }
 
 KQ_INLINE float kq_narrow_factor(float x) {

@@ -41,6 +41,7 @@ typedef struct {
     kq_head_kind head_kind;
     int head_at;    /* in the file block */
     int unit_shift; /* d is the stored factor over 2^unit_shift, which lets scales and codes be integers */
+    bool looks_up;  /* whether the words are nibbles for kq_lookup_codes */
     void (*split)(const uint8_t *block, size_t group, kq_split *out);
     /* `codebook` points at the format's own, at codebook_first. */
     void (*decode)(const kq_packed *in, const uint32_t *codebook, kq_decoded *out);

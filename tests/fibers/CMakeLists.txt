@@ -13,6 +13,6 @@ foreach(module ${portable_modules} ${hopper_modules})
   add_library(fibers_${name} OBJECT ${source})
   target_compile_definitions(fibers_${name} PRIVATE ${definitions} KQ_ROLLED KQ_PRIMITIVES="fibers/primitives.h"
                                                     KQ_HOPPER_PRIMITIVES="fibers/hopper.h")
-  target_compile_options(fibers_${name} PRIVATE -O1 -Wno-maybe-uninitialized -Wno-unknown-warning-option)
+  target_compile_options(fibers_${name} PRIVATE -O1 $<$<C_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   target_link_libraries(keepquant_fibers PRIVATE fibers_${name})
 endforeach()

@@ -42,13 +42,13 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
     if (kq_is_decode(queue->batch))
         return kq_gpu_launch(queue, KQ_KERNEL_delta_token, tokens * op->value_heads, 4 * size, 0, &args);
 
+    const int carrying = queue->batch->run_count * op->value_heads * parts;
     const int shared_floats = KQ_DELTA_CHUNK * (2 * 3 * size + KQ_DELTA_PART_ROWS * KQ_DELTA_CHAINS);
     const int convolving =
         kq_blocks_for_warps(KQ_DIVIDE_UP(tokens, KQ_CONVOLVE_TOKENS) * all_heads(op), KQ_DELTA_THREADS);
     KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_delta_convolve, convolving, KQ_DELTA_THREADS, 0, &args));
-    KQ_TRY(kq_gpu_launch(
-        queue, (kq_gpu_kernel)(KQ_KERNEL_delta_run_32 + parts - 1), queue->batch->run_count * op->value_heads * parts,
-        KQ_DELTA_RUN_THREADS, shared_floats * (int)sizeof(float), &args));
+    KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)(KQ_KERNEL_delta_run_32 + parts - 1), carrying, KQ_DELTA_RUN_THREADS,
+                         kq_spreading_shared(queue->gpu, carrying, shared_floats * (int)sizeof(float)), &args));
     return kq_gpu_launch(queue, KQ_KERNEL_delta_finish, kq_blocks_for_warps(tokens * op->value_heads, KQ_DELTA_THREADS),
                          KQ_DELTA_THREADS, 0, &args);
 }

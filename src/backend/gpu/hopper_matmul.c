@@ -4,8 +4,23 @@
 
 #include "backend/gpu/matrices.h"
 
-/* A smaller matrix is worth taking only in another's launch. */
-enum { LEAST_ROWS = 256 };
+enum {
+    LEAST_TOKENS = 9,
+    SMALL_BYTES = 8 << 20,   /* of weights, which a kernel brings into the cache while the one before it runs */
+    LEAST_EXPERT_TOKENS = 4, /* on average */
+    LEAST_ROWS = 256,        /* a smaller matrix is worth taking only in another's launch */
+};
+
+/* Experts' shares vary, so a job has room for more than the average. */
+static int routed_width(int rows, int experts) {
+    return rows <= 28 * (int64_t)experts ? 32 : rows <= 60 * (int64_t)experts ? 64 : 128;
+}
+
+size_t kq_hopper_sheets(const kq_gpu *gpu, int rows, int experts) {
+    if (!gpu->hopper || rows < KQ_MAX(LEAST_TOKENS, (int64_t)LEAST_EXPERT_TOKENS * experts)) return 0;
+    const size_t padding = experts ? (size_t)(experts + 1) * routed_width(rows, experts) : 0;
+    return KQ_DIVIDE_UP(rows + padding, KQ_SHEET_ROWS);
+}
 
 static int find_launch(const kq_hopper_plan *plan, const kq_format *format, bool gated) {
     int index = 0;
@@ -20,31 +35,47 @@ static void add(kq_hopper_plan *plan, const kq_weight *weight, const kq_product 
     plan->launches[index].format = weight->format;
     plan->launches[index].gated = ending == KQ_END_GATE;
     kq_hopper_args *args = &plan->launches[index].args;
-    args->products[args->product_count++] = (kq_hopper_product){
-        weight->data, kq_vector_data(product->bias), kq_gpu_rows_of(product->output), weight->rows, args->panels,
-        (int)ending};
+    args->products[args->product_count++] = (kq_hopper_product){weight->data,
+                                                                kq_gpu_matrix_of(weight).expert_bytes,
+                                                                kq_vector_data(product->bias),
+                                                                kq_gpu_rows_of(product->output),
+                                                                weight->rows,
+                                                                args->panels,
+                                                                (int)ending};
     args->panels += KQ_DIVIDE_UP(weight->rows, KQ_PANEL_TILES * KQ_TILE_ROWS);
 }
 
-bool kq_hopper_take(kq_hopper_plan *plan, const kq_product *product) {
+bool kq_hopper_take(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_product *product, kq_gpu_routing *routing) {
     const kq_weight *weight = product->weight, *gate = product->gate;
-    const bool paired =
-        weight->rows % 2 == 0 && product->output->stride % 2 == 0 && (uintptr_t)product->output->data % 8 == 0;
+    const bool paired = weight->rows % 2 == 0 && product->output->stride % 2 == 0 &&
+                        product->output->stride <= UINT32_MAX && (uintptr_t)product->output->data % 8 == 0;
     if (!paired || weight->columns % KQ_STEP || weight->format->family == KQ_FAMILY_FLOAT) return false;
     if (gate && (product->add || gate->format->family == KQ_FAMILY_FLOAT)) return false;
-    if (weight->rows < LEAST_ROWS && find_launch(plan, weight->format, gate) == plan->count) return false;
+    /* Up to 32 tokens, splitting the columns is faster unless the panels come near to filling the GPU. */
+    const int least_rows = routing->ids         ? 0
+                           : routing->rows > 32 ? LEAST_ROWS
+                                                : gpu->multiprocessors * tune("KQ_H32", 64);
+    if (weight->rows < least_rows && find_launch(plan, weight->format, gate) == plan->count) return false;
+    if (routing->ids) routing->job_rows = routed_width(routing->rows, routing->experts);
     if (gate) add(plan, gate, product, KQ_END_STORE);
     add(plan, weight, product, gate ? KQ_END_GATE : product->add ? KQ_END_ADD : KQ_END_STORE);
     return true;
 }
 
-/* Narrower patches keep more multiprocessors busy, but decode the weights more often. */
+static int64_t count_patches(const kq_hopper_args *args, int tokens) {
+    kq_gpu_routing routing = args->routing;
+    routing.job_rows = tokens;
+    return (int64_t)args->panels * kq_gpu_most_jobs(&routing);
+}
+
+/* Narrower patches keep more multiprocessors busy, but decode the weights more often. The costs are of one step. */
 static int choose_width(const kq_gpu *gpu, const kq_format *format, const kq_hopper_args *args) {
     static const int wide_cost[KQ_HOPPER_WIDTHS] = {67, 79, 119}, narrow_cost[KQ_HOPPER_WIDTHS] = {75, 120, 210};
     int best = 0;
     int64_t least = INT64_MAX;
     for (int width = 0; width < KQ_HOPPER_WIDTHS; width++) {
-        const int64_t patches = (int64_t)args->panels * KQ_DIVIDE_UP(args->tokens, 32 << width);
+        if (args->routing.ids && 32 << width == args->routing.job_rows) return width;
+        const int64_t patches = count_patches(args, 32 << width);
         const int64_t cost =
             (format->family == KQ_FAMILY_WIDE ? wide_cost : narrow_cost)[width] * KQ_MAX(patches, gpu->multiprocessors);
         if (cost < least) least = cost, best = width;
@@ -61,7 +92,7 @@ kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_q
         const kq_format *format = plan->launches[index].format;
         kq_hopper_args *args = &plan->launches[index].args;
         args->steps = quantized->input.steps;
-        args->tokens = quantized->input.rows;
+        args->routing = quantized->routing;
         args->sheets = quantized->sheets[format->family];
         args->codebooks = gpu->codebooks;
         args->handover = handover;
@@ -70,9 +101,15 @@ kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_q
         const int width = choose_width(gpu, format, args);
         const int kernel = KQ_KERNEL_hopper_matmul +
                            KQ_HOPPER_WIDTHS * kq_gpu_matrix_of(&(kq_weight){.format = format}).format + width;
-        const int64_t patches = (int64_t)args->panels * KQ_DIVIDE_UP(args->tokens, 32 << width);
-        KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)kernel, (int)KQ_MIN(patches, gpu->multiprocessors),
-                             KQ_HOPPER_THREADS, KQ_HOPPER_SHARED, args));
+        const int tokens = args->routing.job_rows = 32 << width;
+        const int64_t patches = count_patches(args, tokens);
+        const bool shares = KQ_HOPPER_BLOCKS(tokens) == 2 && patches >= 2 * (int64_t)gpu->multiprocessors;
+        const int blocks = (int)KQ_MIN(patches, gpu->multiprocessors << shares);
+        args->cuts = args->routing.ids || patches % blocks;
+        const kq_gpu_prefetch small = {args->products->data, (int)KQ_MIN(args->products->expert_bytes, SMALL_BYTES)};
+        if (!args->routing.ids) kq_divide_prefetch((kq_gpu_prefetch[2]){small}, blocks, args->own_weights);
+        KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)kernel, blocks, KQ_HOPPER_THREADS(tokens),
+                             shares ? KQ_HOPPER_BLOCK_SHARED(tokens) : KQ_HOPPER_SHARED, args));
     }
     return KQ_OK;
 }

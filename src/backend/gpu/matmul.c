@@ -1,4 +1,6 @@
 /* Embed and matmul ops: their workspace, and which kernels take them. */
+#include <string.h>
+
 #include "backend/gpu/matrices.h"
 
 /* What the L2 cache can take of the next op's weights without losing them before they are read. */
@@ -18,7 +20,7 @@ kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight) {
         .data = weight->data,
         .expert_bytes = (size_t)KQ_DIVIDE_UP(weight->rows, KQ_TILE_ROWS) * tile_bytes,
         .tile_bytes = tile_bytes,
-        .step_bytes = is_float ? 0 : kq_tile_bytes(format, KQ_STEP),
+        .step_bytes = kq_tile_bytes(format, KQ_STEP),
         .format = (uint8_t)index,
         .family = (uint8_t)format->family,
         .step_terms = (uint8_t)kq_step_terms(format),
@@ -43,43 +45,56 @@ static bool uses_family(const kq_matmul_op *op, int family) {
     return false;
 }
 
-static bool may_use_hopper(const kq_gpu *gpu, const kq_matmul_op *op, int tokens) {
-    return gpu->hopper && !op->expert_ids && tokens >= KQ_HOPPER_LEAST_TOKENS;
+static kq_gpu_input describe_input(const kq_matmul_op *op, int rows) {
+    const kq_value *input = op->input;
+    const int columns = op->products[0].weight->columns;
+    return (kq_gpu_input){
+        .data = input->data,
+        .stride = input->stride,
+        .norm = kq_vector_data(op->norm),
+        .epsilon = op->epsilon,
+        .element = (int)input->element,
+        .columns = columns,
+        .slabs = KQ_DIVIDE_UP(columns, KQ_SLAB),
+        .steps = KQ_DIVIDE_UP(columns, KQ_STEP),
+        .rows = rows,
+        .plain = input->element == KQ_F32 && columns % 8 == 0 && (uintptr_t)input->data % 16 == 0 &&
+                 (rows == 1 || input->stride % 4 == 0),
+    };
 }
 
 /* Describes the op for `tokens` tokens, with room for every form of the input that its kernels might want. */
 static kq_quantize_args lay_out(const kq_gpu *gpu, const kq_matmul_op *op, int tokens, kq_carving *carving,
                                 float **handover) {
-    const kq_weight *weight = op->products[0].weight;
     const int slots = op->expert_ids ? op->slots : 1, divisor = op->input_per_slot ? 1 : slots, rows = tokens * slots;
+    const int experts = op->products[0].weight->experts;
     kq_quantize_args args = {
-        .input = {op->input->data, op->input->stride, kq_vector_data(op->norm), NULL, op->epsilon,
-                  (int)op->input->element, weight->columns, KQ_DIVIDE_UP(weight->columns, KQ_STEP), rows / divisor},
+        .input = describe_input(op, rows / divisor),
         .routing = {.bad_id = op->bad_id,
                     .slots = slots,
-                    .experts = weight->experts,
+                    .experts = experts,
                     .rows = rows,
                     .job_rows = 1,
                     .input_divisor = divisor},
     };
-    const size_t steps = (size_t)args.input.steps;
+    if (op->expert_ids) {
+        args.routing.ids = op->expert_ids->data;
+        args.routing.stride = op->expert_ids->stride;
+        args.routing.order = kq_carve(carving, sizeof(int32_t) * 2 * rows);
+        args.routing.places = kq_carve(carving, sizeof(int32_t) * rows);
+        args.routing.job_count = kq_carve(carving, sizeof(int32_t));
+        args.routing.counters = kq_carve(carving, sizeof(int32_t) * 2 * (experts + 1));
+        args.routing.jobs = kq_carve(carving, sizeof(kq_gpu_job) * rows);
+    }
+    const size_t steps = (size_t)args.input.steps, sheets = kq_hopper_sheets(gpu, rows, op->expert_ids ? experts : 0);
     for (int family = 0; family < KQ_FAMILIES; family++) {
         if (!uses_family(op, family)) continue;
         args.records[family] = kq_carve(carving, args.input.rows * steps * kq_record_bytes(family));
-        if (may_use_hopper(gpu, op, tokens) && family != KQ_FAMILY_FLOAT)
-            args.sheets[family] = kq_carve(carving, KQ_DIVIDE_UP(tokens, KQ_SHEET_ROWS) * steps * KQ_SHEET_BYTES);
+        if (family != KQ_FAMILY_FLOAT) args.sheets[family] = kq_carve(carving, sheets * steps * KQ_SHEET_BYTES);
     }
-    if (may_use_hopper(gpu, op, tokens)) {
-        args.zeros = kq_carve(carving, sizeof(int32_t) * KQ_HOPPER_LAUNCHES * kq_hopper_flag_count(gpu));
-        *handover = kq_carve(carving, sizeof(float) * KQ_HANDOVER_FLOATS * gpu->multiprocessors);
-    }
-    if (!op->expert_ids) return args;
-    args.routing.ids = op->expert_ids->data;
-    args.routing.stride = op->expert_ids->stride;
-    args.routing.order = kq_carve(carving, sizeof(int32_t) * rows);
-    args.routing.job_count = kq_carve(carving, sizeof(int32_t));
-    args.routing.counters = kq_carve(carving, sizeof(int32_t) * (weight->experts + 1));
-    args.routing.jobs = kq_carve(carving, sizeof(kq_gpu_job) * rows);
+    if (!sheets) return args;
+    args.zeros = kq_carve(carving, sizeof(int32_t) * KQ_HOPPER_LAUNCHES * kq_hopper_flag_count(gpu));
+    *handover = kq_carve(carving, sizeof(float) * (size_t)KQ_HANDOVER_FLOATS(KQ_SHEET_ROWS) * gpu->multiprocessors);
     return args;
 }
 
@@ -105,31 +120,26 @@ static void find_upcoming(const kq_gpu_queue *queue, const kq_op *op, kq_gpu_pre
     }
 }
 
+/* Few rows want the least delay, so a warp for each step; many want many small blocks. */
 static kq_status launch_quantize(kq_gpu_queue *queue, kq_quantize_args *args) {
-    /* Few rows want the least delay, so a warp for each step; many want many small blocks. */
     const kq_gpu_input *input = &args->input;
-    const int most_warps =
-        input->rows <= queue->gpu->multiprocessors ? KQ_QUANTIZE_THREADS / KQ_WARP : tune("KQ_QW", 8);
-    args->block_rows = input->norm ? 1 : KQ_MAX(8 / input->steps, 1);
-    const int items = args->block_rows * input->steps;
-    const int warps = KQ_MAX(KQ_DIVIDE_UP(items, KQ_DIVIDE_UP(items, most_warps)), args->routing.order ? 16 : 1);
-    return kq_gpu_launch(queue, KQ_KERNEL_quantize, 1 + KQ_DIVIDE_UP(input->rows, args->block_rows), warps * KQ_WARP, 0,
-                         args);
+    args->sorts = args->routing.order;
+    if (args->routing.places) { /* the rows' places must be known first */
+        KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_quantize, 1, KQ_QUANTIZE_THREADS, 0, args));
+        args->sorts = false;
+    }
+    const int turns = input->rows <= queue->gpu->multiprocessors ? 1 : input->norm ? 2 : 4;
+    const int warps = KQ_MAX(KQ_MIN(KQ_DIVIDE_UP(input->steps, turns), turns == 1 ? KQ_QUANTIZE_THREADS / KQ_WARP : 10),
+                             args->sorts ? 8 : 1);
+    return kq_gpu_launch(queue, KQ_KERNEL_quantize, 1 + input->rows, warps * KQ_WARP, 0, args);
 }
 
-/* Drops the forms of the input that no kernel will read. */
-static void keep_wanted_forms(kq_quantize_args *quantize, kq_matmul_args *args, const kq_hopper_plan *plan) {
-    uint8_t *records[KQ_FAMILIES] = {NULL}, *sheets[KQ_FAMILIES] = {NULL};
-    for (int i = 0; i < 2 * args->product_count; i++) {
-        const kq_gpu_matrix *matrix = &args->products[i / 2].side[i % 2];
-        if (matrix->data) records[matrix->family] = quantize->records[matrix->family];
-    }
-    for (int i = 0; i < plan->count; i++)
-        sheets[plan->launches[i].format->family] = quantize->sheets[plan->launches[i].format->family];
-    for (int family = 0; family < KQ_FAMILIES; family++) {
-        args->records[family] = quantize->records[family] = records[family];
-        quantize->sheets[family] = sheets[family];
-    }
+static int wanted_forms(const kq_matmul_args *args, const kq_hopper_plan *plan) {
+    int forms = plan->count && args->routing.ids ? KQ_PLACED_FORM : 0;
+    for (int i = 0; i < 2 * args->product_count; i++)
+        if (args->products[i / 2].side[i % 2].data) forms |= KQ_RECORD_FORM(args->products[i / 2].side[i % 2].family);
+    for (int i = 0; i < plan->count; i++) forms |= KQ_SHEET_FORM(plan->launches[i].format->family);
+    return forms;
 }
 
 static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
@@ -140,17 +150,24 @@ static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
     kq_quantize_args quantize = lay_out(gpu, op, tokens, &(kq_carving){queue->workspace}, &handover);
     if (op->outputs_only) quantize.input.gather = queue->step;
 
-    kq_matmul_args args = {.input = quantize.input, .routing = quantize.routing, .codebooks = gpu->codebooks};
+    kq_matmul_args args = {.input = quantize.input, .routing = quantize.routing, .codebooks = {gpu->codebooks}};
+    memcpy(args.records, quantize.records, sizeof args.records);
     kq_hopper_plan plan = {0};
     for (const kq_product *product = op->products; product < op->products + op->product_count; product++)
-        if (!may_use_hopper(gpu, op, tokens) || !kq_hopper_take(&plan, product)) kq_gpu_add_product(&args, product);
-    if (!plan.count) find_upcoming(queue, whole, args.upcoming);
-    if (tokens == 1 && kq_gpu_matvec_fits(gpu, &args)) return kq_gpu_launch_matvec(queue, &args);
+        if (tokens == 1 || !handover || !kq_hopper_take(gpu, &plan, product, &quantize.routing))
+            kq_gpu_add_product(&args, product);
+
+    kq_matvec_launch matvec;
+    if (tokens == 1 && kq_gpu_plan_matvec(gpu, &args, &matvec)) {
+        kq_gpu_prefetch upcoming[2] = {{NULL}};
+        find_upcoming(queue, whole, upcoming);
+        return kq_gpu_launch_matvec(queue, &matvec, upcoming);
+    }
 
     const kq_gpu_kernel kernel = args.product_count ? kq_gpu_choose_batch_kernel(gpu, &args) : KQ_KERNEL_COUNT;
-    quantize.routing = args.routing;
+    if (!plan.count) quantize.routing = args.routing, quantize.routing.places = NULL;
     quantize.zero_count = plan.count * kq_hopper_flag_count(gpu);
-    keep_wanted_forms(&quantize, &args, &plan);
+    quantize.forms = wanted_forms(&args, &plan);
     KQ_TRY(launch_quantize(queue, &quantize));
     if (args.product_count) KQ_TRY(kq_gpu_launch_batch(queue, kernel, &args));
     return kq_hopper_launch(queue, &plan, &quantize, handover);

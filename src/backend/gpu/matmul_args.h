@@ -8,7 +8,7 @@ typedef struct {
     const uint8_t *data; /* NULL for an absent gate */
     size_t expert_bytes;
     int32_t tile_bytes;
-    int32_t step_bytes; /* 0 for floats, which are not staged in shared memory */
+    int32_t step_bytes;
     uint8_t format, family, step_terms;
 } kq_gpu_matrix;
 
@@ -33,7 +33,8 @@ typedef struct {
     const float *norm;
     const kq_gpu_step *gather; /* if set, row i is that step's output i */
     float epsilon;
-    int32_t element, columns, steps, rows;
+    int32_t element, columns, slabs, steps, rows;
+    bool plain; /* f32, in aligned rows of whole eights */
 } kq_gpu_input;
 
 /* Output rows that share a matrix: rows first to first + count - 1 of the order. */
@@ -48,20 +49,30 @@ typedef struct {
     int32_t slots, experts;
     int32_t rows, job_rows; /* of the output; the most in a job */
     int32_t input_divisor;  /* output row / this is the input row */
-    /* Where the rows are sorted by expert, in the workspace; NULL if they are taken as they come. */
+    /* Where the rows are sorted by expert, in the workspace; NULL if they are taken as they come. The order has the
+     * output rows, and then their input rows. */
     int32_t *order, *job_count, *counters;
     kq_gpu_job *jobs;
+    int32_t *places; /* if set, where each output row stands when every job is given job_rows */
 } kq_gpu_routing;
 
-enum { KQ_PACK_THREADS = 256, KQ_QUANTIZE_THREADS = 1024, KQ_SHARED_COUNTERS = 2048, KQ_MAX_STEPS = 1024 };
+enum { KQ_PACK_THREADS = 256, KQ_QUANTIZE_THREADS = 1024, KQ_SHARED_COUNTERS = 1280, KQ_MAX_STEPS = 1024 };
 
-/* The first block sorts the routing and clears `zeros`. Each of the others takes block_rows input rows. */
+/* Sets of the forms that an input is wanted in. With KQ_PLACED_FORM a row stands in the sheets at each of its places.
+ */
+#define KQ_RECORD_FORM(family) (1 << (family))
+#define KQ_SHEET_FORM(family) (8 << (family))
+enum { KQ_PLACED_FORM = 64 };
+
+/* The first block sorts the routing and clears `zeros`. Each of the others takes an input row. */
 typedef struct {
     kq_gpu_input input;
-    uint8_t *records[KQ_FAMILIES], *sheets[KQ_FAMILIES]; /* those that are wanted */
+    int32_t forms;
+    uint8_t *records[KQ_FAMILIES], *sheets[KQ_FAMILIES];
     kq_gpu_routing routing;
     int32_t *zeros;
-    int32_t zero_count, block_rows;
+    int32_t zero_count;
+    bool sorts;
 } kq_quantize_args;
 
 typedef struct {
@@ -73,30 +84,61 @@ typedef struct {
     bool add;
 } kq_gpu_product;
 
+/* Part of the next op's weights, for the L2 cache. */
 typedef struct {
     const uint8_t *data;
-    int32_t warp_bytes; /* for each warp of the grid */
+    int32_t block_bytes;
 } kq_gpu_prefetch;
+
+/* The words of kq_codebooks that a kernel copies to shared memory. */
+typedef struct {
+    const uint32_t *all;
+    int32_t first, words;
+} kq_gpu_codebooks;
 
 enum { KQ_GPU_PRODUCTS = 4, KQ_MAX_RING_DEPTH = 8, KQ_RING_BARRIER_BYTES = 1024 };
 
-/* For the split and sweep kernels. Offsets ending in _at are into shared memory, which starts with the barriers. */
+/* In the kernels below, shared memory starts with the rings' barriers and then the codebooks. Offsets ending in _at are
+ * into it. A tile has an area there for its terms. */
+
+/* The blocks of the one-token kernel that take one product, or one expert of it. */
+typedef struct {
+    kq_gpu_product product;
+    int32_t first_block, blocks;
+    int32_t block_tiles, fuller_blocks; /* the blocks after those have one tile fewer */
+    int32_t paired;                     /* 1 with a gate */
+    int32_t ring_depth, slot_bytes, terms_at, area_bytes, round_tiles;
+    /* From one of a warp's steps to its next. The bytes are by side, and by whether the steps run into another tile. */
+    int32_t tile_advance, step_advance;
+    int64_t byte_advance[2][2];
+} kq_matvec_share;
+
+typedef struct {
+    kq_gpu_input input;
+    kq_gpu_routing routing;
+    kq_gpu_codebooks codebooks;
+    kq_gpu_prefetch upcoming[2];
+    int32_t records_at, squares_at, ring_at;
+    int32_t step_reciprocal; /* 2^16 / input.steps, rounded up */
+    bool awaits_routing;
+
+    kq_matvec_share shares[KQ_GPU_PRODUCTS];
+} kq_matvec_args;
+
+/* For the split and sweep kernels. */
 typedef struct {
     kq_gpu_product products[KQ_GPU_PRODUCTS];
     int32_t product_count, units, sides;
     kq_gpu_input input;
     kq_gpu_routing routing;
-    const uint8_t *records[KQ_FAMILIES]; /* from the quantize kernel */
-    int32_t records_at[KQ_FAMILIES];     /* or made by the vector kernel itself; 0 if not wanted */
+    const uint8_t *records[KQ_FAMILIES];
+    kq_gpu_codebooks codebooks;
 
-    const uint32_t *codebooks;
-    int32_t codebook_first, codebook_words, codebooks_at;
-
-    int32_t ring_at, ring_depth, slot_bytes; /* each warp has ring_depth slots */
-    int32_t terms_at, term_capacity, round_steps;
-    int32_t warp_units;          /* sweep */
-    kq_gpu_prefetch upcoming[2]; /* the next op's weights, for the L2 cache */
-    int32_t early;
+    int32_t ring_at, ring_depth, slot_bytes, terms_at, area_bytes;
+    int32_t round_tiles, round_steps;
+    int32_t tile_reciprocal; /* 2^16 / round_tiles, rounded up */
+    int32_t most_jobs;
+    int32_t warp_units; /* sweep */
 } kq_matmul_args;
 
 enum {
@@ -110,6 +152,7 @@ typedef enum { KQ_END_STORE, KQ_END_ADD, KQ_END_GATE } kq_hopper_ending; /* GATE
 
 typedef struct {
     const uint8_t *data;
+    size_t expert_bytes;
     const float *bias;
     kq_gpu_rows output;
     int32_t rows, first_panel, ending;
@@ -118,17 +161,24 @@ typedef struct {
 enum {
     KQ_PANEL_TILES = 8, /* a block multiplies a panel of 128 rows */
     KQ_HOPPER_CONSUMERS = KQ_PANEL_TILES * KQ_WARP,
-    KQ_HOPPER_THREADS = KQ_HOPPER_CONSUMERS + 128,
     KQ_HOPPER_SHARED = 227 * 1024,
-    KQ_HANDOVER_FLOATS = KQ_PANEL_TILES * KQ_TILE_ROWS * KQ_SHEET_ROWS,
 };
+
+/* With 32 tokens a block is bound by the delays in decoding, and two share a multiprocessor. */
+#define KQ_HOPPER_BLOCKS(n) ((n) == 32 ? 2 : 1)
+#define KQ_HOPPER_THREADS(n) (KQ_HOPPER_CONSUMERS + ((n) == 32 ? KQ_WARP : 4 * KQ_WARP))
+#define KQ_HOPPER_BLOCK_SHARED(n) ((KQ_HOPPER_SHARED + 1024) / KQ_HOPPER_BLOCKS(n) - 1024)
+#define KQ_HANDOVER_FLOATS(n) (KQ_PANEL_TILES * KQ_TILE_ROWS * (n))
 
 /* Products of one format. */
 typedef struct {
     kq_hopper_product products[KQ_GPU_PRODUCTS];
-    int32_t product_count, panels, steps, tokens;
+    int32_t product_count, panels, steps;
+    kq_gpu_routing routing; /* a job is a patch's tokens */
     const uint8_t *sheets;
     const uint32_t *codebooks;
+    kq_gpu_prefetch own_weights[2];
+    bool cuts;       /* whether the patches may not come out even */
     float *handover; /* KQ_HANDOVER_FLOATS for each block */
     int32_t *flags;  /* zeroed: a ticket, then one for each consumer warp of each block */
 } kq_hopper_args;

@@ -6,16 +6,26 @@
 
 kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight);
 
-/* ---- warp_matmul.c: the kernels in which a warp multiplies a tile. ---- */
+/* `whole` has each range's whole size. */
+static inline void kq_divide_prefetch(const kq_gpu_prefetch whole[2], int blocks, kq_gpu_prefetch divided[2]) {
+    for (int i = 0; i < 2; i++)
+        divided[i] = (kq_gpu_prefetch){whole[i].data, whole[i].block_bytes / blocks / 128 * 128};
+}
+
+/* ---- matvec.c: one token ---- */
+
+typedef struct {
+    kq_matvec_args args;
+    int blocks, warps, shared_bytes;
+} kq_matvec_launch;
+
+/* False if the kernel cannot take these products; the kernels for several tokens then can. */
+bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matvec_launch *launch);
+kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, const kq_gpu_prefetch upcoming[2]);
+
+/* ---- warp_matmul.c: several tokens, with a tile to a warp ---- */
 
 void kq_gpu_add_product(kq_matmul_args *args, const kq_product *product);
-
-/* The largest matrix. */
-const kq_gpu_matrix *kq_gpu_main_matrix(const kq_matmul_args *args);
-
-/* Whether the one-token kernel has the shared memory for these products. */
-bool kq_gpu_matvec_fits(const kq_gpu *gpu, const kq_matmul_args *args);
-kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matmul_args *args);
 
 /* Chooses among the kernels for several tokens, and sets routing.job_rows to suit. */
 kq_gpu_kernel kq_gpu_choose_batch_kernel(const kq_gpu *gpu, kq_matmul_args *args);
@@ -28,7 +38,7 @@ static inline int kq_gpu_most_jobs(const kq_gpu_routing *routing) {
 
 /* ---- hopper_matmul.c ---- */
 
-enum { KQ_HOPPER_LEAST_TOKENS = 33, KQ_HOPPER_LAUNCHES = 2 * KQ_MAX_PRODUCTS };
+enum { KQ_HOPPER_LAUNCHES = 2 * KQ_MAX_PRODUCTS };
 
 typedef struct {
     int count;
@@ -39,10 +49,14 @@ typedef struct {
     } launches[KQ_HOPPER_LAUNCHES];
 } kq_hopper_plan;
 
-static inline int kq_hopper_flag_count(const kq_gpu *gpu) { return 1 + gpu->multiprocessors * KQ_PANEL_TILES; }
+static inline int kq_hopper_flag_count(const kq_gpu *gpu) { return 1 + 2 * gpu->multiprocessors * KQ_PANEL_TILES; }
 
-/* Adds a product to the plan, unless it is one for the other kernels. */
-bool kq_hopper_take(kq_hopper_plan *plan, const kq_product *product);
+/* The sheets of a step that this many output rows could take, or any fewer; 0 if they are for the other kernels.
+ * `experts` is 0 for a plain product. */
+size_t kq_hopper_sheets(const kq_gpu *gpu, int rows, int experts);
+
+/* Adds a product to the plan, unless it is one for the other kernels. For a routed one it sets the rows of a job. */
+bool kq_hopper_take(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_product *product, kq_gpu_routing *routing);
 
 /* `quantized` made the sheets, and cleared kq_hopper_flag_count flags for each launch. */
 kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_quantize_args *quantized,

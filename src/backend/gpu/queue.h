@@ -14,7 +14,8 @@ typedef struct {
     uint8_t *workspace;
     const kq_op *end; /* of the ops that will run */
     bool overlaps;    /* whether the next kernel may start before the one before it ends */
-    uint64_t *stamp;  /* if set, kernels raise it to the time at which they end */
+    kq_gpu_kernel previous;
+    uint64_t *stamp; /* if set, kernels raise it to the time at which they end */
 } kq_gpu_queue;
 
 static inline bool kq_is_decode(const kq_batch *batch) { return batch->run_count == batch->tokens; }
@@ -34,6 +35,12 @@ kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, i
                         const void *args);
 
 static inline int kq_blocks_for_warps(int warps, int threads) { return KQ_DIVIDE_UP(warps, threads / KQ_WARP); }
+
+/* Shared memory enough that blocks which start early cannot crowd onto a few multiprocessors. */
+static inline int kq_spreading_shared(const kq_gpu *gpu, int blocks, int needed) {
+    const int share = gpu->shared_bytes / (KQ_DIVIDE_UP(blocks, gpu->multiprocessors) + 1) + 1024;
+    return gpu->hopper ? KQ_MAX(needed, share) : needed;
+}
 
 static inline kq_gpu_rows kq_gpu_rows_of(const kq_value *value) {
     return value ? (kq_gpu_rows){value->data, value->stride} : (kq_gpu_rows){NULL, 0};

@@ -57,7 +57,8 @@ kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, i
         {(unsigned)blocks, 1, 1},      {(unsigned)threads, 1, 1}, (unsigned)shared_bytes, queue->stream, &early,
         gpu->hopper && queue->overlaps};
     queue->overlaps = true;
-    if (queue->stamp)
+    queue->previous = kernel;
+    if (queue->stamp && tune("KQ_TRACE", 0))
         queue->stamp++, trace.kernel[trace.count] = kernel, trace.blocks[trace.count] = blocks,
                         trace.shared[trace.count++] = shared_bytes;
     void *parameters[] = {(void *)args, &queue->stamp};
@@ -77,8 +78,10 @@ static kq_status launch_ops(kq_gpu *gpu, const kq_schedule *schedule, int first,
     if (tune("KQ_TRACE", 0)) queue.stamp = (uint64_t *)gpu->staging, trace.count = 0;
     kq_status status = KQ_OK;
     gpu->in_step = true;
-    for (const kq_op *op = schedule->ops + first; op < queue.end && status == KQ_OK; op++)
+    for (const kq_op *op = schedule->ops + first; op < queue.end && status == KQ_OK; op++) {
+        if (schedule->timeline) queue.stamp = (uint64_t *)gpu->staging + (op - schedule->ops);
         status = entry_of(op)->launch(&queue, op);
+    }
     gpu->in_step = false;
     return status;
 }
@@ -133,7 +136,7 @@ static void describe_step(const kq_batch *batch, prepared *own) {
 }
 
 static kq_status traced(kq_gpu *gpu, const kq_schedule *schedule, int first, const kq_batch *batch) {
-    static uint64_t stamps[4097];
+    static uint64_t stamps[8192 * 5];
     static int calls;
     void *replay;
     KQ_TRY(capture(gpu, schedule, batch, first, &replay));
@@ -150,17 +153,40 @@ static kq_status traced(kq_gpu *gpu, const kq_schedule *schedule, int first, con
         if (seen[i]) continue;
         double sum = 0;
         int n = 0;
+        double marks[7] = {0};
         for (int j = i; j < trace.count; j++)
             if (trace.kernel[j] == trace.kernel[i] && trace.blocks[j] == trace.blocks[i] &&
                 trace.shared[j] == trace.shared[i] &&
                 (trace.shared[i] == 0 ||
-                 (trace.kernel[j - 1] == trace.kernel[i - 1] && trace.shared[j - 1] == trace.shared[i - 1])))
+                 (trace.kernel[j - 1] == trace.kernel[i - 1] && trace.shared[j - 1] == trace.shared[i - 1]))) {
                 seen[j] = true, sum += (double)(int64_t)(stamps[j + 1] - stamps[j]) / 1e3, n++;
+                for (int k = 0; k < 7; k++) marks[k] += (double)(int64_t)(stamps[8192 + 8 * j + k] - stamps[j]) / 1e3;
+            }
+        if (sum * 100 < (stamps[trace.count] - stamps[1]) / 1e3) continue;
         fprintf(stderr, " %s b%d s%d: %dx%.1f=%.0f;", kq_gpu_kernel_name(trace.kernel[i]) + 3, trace.blocks[i],
                 trace.shared[i] >> 10, n, sum / n, sum);
+        if (stamps[8192 + 8 * i] && tune("KQ_MARKS", 0)) {
+            for (int k = 0; k < 7; k++) fprintf(stderr, " %.1f", marks[k] / n);
+            fprintf(stderr, "\n");
+        }
     }
     fprintf(stderr, "\n");
     return KQ_OK;
+}
+
+/* Runs the batch as a graph, so that launching takes no time, with each op's kernels noting when they end. The first op
+ * has no op before it, and counts as zero. */
+static kq_status time_ops(kq_gpu *gpu, const kq_schedule *schedule, int first, const kq_batch *batch, uint64_t *ends) {
+    const size_t size = schedule->op_count * sizeof *ends;
+    void *replay = NULL;
+    kq_status status = capture(gpu, schedule, batch, first, &replay);
+    if (status == KQ_OK) status = kq_gpu_write(&gpu->base, gpu->staging, ends, size);
+    if (status == KQ_OK) status = KQ_DRIVE(gpu, replay_launch, replay, gpu->stream);
+    if (status == KQ_OK) status = kq_gpu_read(&gpu->base, ends, gpu->staging, size);
+    if (replay) gpu->driver.replay_destroy(replay);
+    for (int i = 0; i < schedule->op_count; i++)
+        schedule->timeline[i] = i > first && ends[i] > ends[i - 1] ? 1e-9 * (double)(ends[i] - ends[i - 1]) : 0;
+    return status;
 }
 
 static kq_status run(kq_gpu *gpu, const kq_schedule *schedule, int first, const kq_batch *batch) {
@@ -170,6 +196,12 @@ static kq_status run(kq_gpu *gpu, const kq_schedule *schedule, int first, const 
     /* A copy from pageable memory has taken its bytes when the call returns. */
     KQ_TRY(KQ_DRIVE(gpu, write, schedule->workspace, &own->step, step_bytes(KQ_MAX(batch->tokens, batch->outputs)),
                     gpu->stream));
+    if (schedule->timeline) {
+        uint64_t *ends = calloc((size_t)schedule->op_count, sizeof *ends);
+        const kq_status status = ends ? time_ops(gpu, schedule, first, batch, ends) : kq_out_of_memory();
+        free(ends);
+        return status;
+    }
     if (tune("KQ_TRACE", 0)) return traced(gpu, schedule, first, batch);
     const bool captured =
         first == 0 && kq_is_decode(batch) && batch->outputs == batch->tokens && batch->tokens <= MOST_GRAPHS;

@@ -1,4 +1,4 @@
-/* Launching the matvec, split and sweep kernels: how each divides its shared memory and its work. */
+/* Launching the split and sweep kernels: how each divides its shared memory and its work. */
 #include <limits.h>
 
 #include "backend/gpu/matrices.h"
@@ -18,10 +18,11 @@ enum {
 static void add_codebook(kq_matmul_args *args, const kq_weight *weight) {
     if (!weight || !weight->format->codebook_entries) return;
     const int first = weight->format->codebook_first, end = first + weight->format->codebook_entries;
-    if (!args->codebook_words) args->codebook_first = first;
-    const int last_end = KQ_MAX(end, args->codebook_first + args->codebook_words);
-    args->codebook_first = KQ_MIN(first, args->codebook_first);
-    args->codebook_words = last_end - args->codebook_first;
+    kq_gpu_codebooks *used = &args->codebooks;
+    if (!used->words) used->first = first;
+    const int last_end = KQ_MAX(end, used->first + used->words);
+    used->first = KQ_MIN(first, used->first);
+    used->words = last_end - used->first;
 }
 
 void kq_gpu_add_product(kq_matmul_args *args, const kq_product *product) {
@@ -34,12 +35,15 @@ void kq_gpu_add_product(kq_matmul_args *args, const kq_product *product) {
                               product->add};
     args->units += KQ_DIVIDE_UP(added->rows, KQ_TILE_ROWS);
     args->sides = KQ_MAX(args->sides, product->gate ? 2 : 1);
-    args->slot_bytes = KQ_MAX(args->slot_bytes, KQ_MAX(added->side[0].step_bytes, added->side[1].step_bytes));
+    for (int side = 0; side < 2; side++)
+        if (added->side[side].family != KQ_FAMILY_FLOAT)
+            args->slot_bytes = KQ_MAX(args->slot_bytes, added->side[side].step_bytes);
+    for (int later = args->product_count; later < KQ_GPU_PRODUCTS; later++) args->products[later].first_unit = INT_MAX;
     add_codebook(args, product->weight);
     add_codebook(args, product->gate);
 }
 
-const kq_gpu_matrix *kq_gpu_main_matrix(const kq_matmul_args *args) {
+static const kq_gpu_matrix *largest_matrix(const kq_matmul_args *args) {
     const kq_gpu_matrix *largest = args->products[0].side;
     EACH_MATRIX(args, matrix) if (matrix->expert_bytes > largest->expert_bytes) largest = matrix;
     return largest;
@@ -51,84 +55,46 @@ static int most_step_terms(const kq_matmul_args *args) {
     return terms;
 }
 
-/* Places the barriers, the codebooks and the matvec's records. Returns the bytes they take. */
-static int place_fixed(kq_matmul_args *args, bool with_records) {
-    args->codebooks_at = KQ_RING_BARRIER_BYTES;
-    int used = args->codebooks_at + 4 * args->codebook_words;
-    for (int family = 0; family < KQ_FAMILIES; family++) args->records_at[family] = 0;
-    EACH_MATRIX(args, matrix) {
-        if (!with_records || args->records_at[matrix->family]) continue;
-        args->records_at[matrix->family] = used;
-        used += args->input.rows * args->input.steps * kq_record_bytes(matrix->family);
-    }
-    return KQ_ROUND_UP(used, 128);
-}
+static int codebooks_end(const kq_matmul_args *args) { return KQ_RING_BARRIER_BYTES + 4 * args->codebooks.words; }
 
-/* The room for one step of any unit. */
+/* The terms of one step of any unit, and its sums. */
 static int least_terms(const kq_matmul_args *args) { return args->sides * (1 + most_step_terms(args)); }
 
-/* The steps of a round that leave the fewest warps idle. Each round also costs about one item for its barriers, and
- * each step of it a little for its activations. */
-static int choose_round_steps(const kq_matmul_args *args, int tiles, int warps) {
-    const int steps = args->input.steps, main_terms = kq_gpu_main_matrix(args)->step_terms;
-    const int most =
-        KQ_MIN((args->term_capacity / args->sides - 1) / most_step_terms(args), warps * KQ_WARP / args->sides);
-    int best = 1, least_cost = INT_MAX;
-    for (int size = KQ_MIN(steps, most); size > 0; size--) {
-        const int room = KQ_MIN(KQ_MIN(args->term_capacity / (1 + size * main_terms), KQ_WARP), warps * KQ_WARP / size);
-        const int at_once = KQ_MIN(room / args->sides * args->sides, tiles);
-        int cost = 0;
-        for (int i = 0; i < 4; i++) { /* whole and last groups of tiles, by whole and last groups of steps */
-            const int round_tiles = i % 2 ? tiles % at_once : at_once, round_steps = i / 2 ? steps % size : size;
-            const int rounds = (i % 2 ? 1 : tiles / at_once) * (i / 2 ? 1 : steps / size);
-            if (round_tiles && round_steps)
-                cost += rounds * (warps * (KQ_DIVIDE_UP(round_tiles * round_steps, warps) + 1) + round_steps / 2);
+/* Chooses the round that leaves the fewest warps idle. A round also costs about an item for its barriers, and each of
+ * its steps a little for the activations. */
+static void shape_rounds(kq_matmul_args *args, int units, int warps, int term_room) {
+    const int steps = args->input.steps, terms = most_step_terms(args), sides = args->sides;
+    int64_t least_cost = INT64_MAX;
+    for (int size = KQ_MIN(units, 2 * warps / sides); size > 0; size--) {
+        const int tiles = size * sides, most = KQ_MIN((term_room / tiles - 1) / terms, warps * KQ_WARP / tiles);
+        for (int length = KQ_MIN(steps, most); length > 0 && length + warps > KQ_MIN(steps, most); length--) {
+            const int turns = steps / length * (KQ_DIVIDE_UP(tiles * length, warps) + 1) +
+                              (steps % length ? KQ_DIVIDE_UP(tiles * (steps % length), warps) + 1 : 0);
+            const int64_t cost = (int64_t)KQ_DIVIDE_UP(units, size) * (turns * warps + steps / 2);
+            if (cost < least_cost) least_cost = cost, args->round_tiles = tiles, args->round_steps = length;
         }
-        if (cost < least_cost) least_cost = cost, best = size;
     }
-    return best;
+    args->tile_reciprocal = KQ_DIVIDE_UP(1 << 16, args->round_tiles);
 }
 
 static kq_status launch_split(kq_gpu_queue *queue, kq_gpu_kernel kernel, kq_matmul_args *args) {
     const kq_gpu *gpu = queue->gpu;
-    const bool matvec = kernel == KQ_KERNEL_matvec;
     const int term_bytes = (int)sizeof(float) * KQ_TILE_ROWS * args->routing.job_rows;
-    const int units = args->units * kq_gpu_most_jobs(&args->routing), blocks = KQ_MIN(units, gpu->multiprocessors);
-    const int tiles = KQ_DIVIDE_UP(units, blocks) * args->sides, steps = args->input.steps;
+    const int units = args->units * args->most_jobs, blocks = KQ_MIN(units, gpu->multiprocessors),
+              block_units = KQ_DIVIDE_UP(units, blocks);
+    const int warp_items = KQ_DIVIDE_UP(block_units * args->sides * args->input.steps, SPLIT_WARPS),
+              stage_bytes = SPLIT_WARPS * args->slot_bytes;
 
-    args->ring_at = place_fixed(args, matvec);
-    const int room = gpu->shared_bytes - args->ring_at,
-              ring_room = KQ_MIN(room - least_terms(args) * term_bytes, matvec ? room * 3 / 4 : room / 2);
-    int warps = SPLIT_WARPS;
-    while (warps > 1 && warps * args->slot_bytes > ring_room) warps /= 2;
-    const int wanted_depth =
-        KQ_MIN(KQ_DIVIDE_UP(tiles * steps, warps), tune(matvec ? "KQ_DEPTH" : "KQ_SDEPTH", matvec ? 4 : 2));
-    args->ring_depth = KQ_MAX(
-        KQ_MIN(wanted_depth, KQ_MIN(ring_room, tune("KQ_RING", 200) << 10) / KQ_MAX(warps * args->slot_bytes, 1)), 1);
-    args->terms_at = args->ring_at + warps * args->ring_depth * args->slot_bytes;
+    args->ring_at = codebooks_end(args);
+    const int depth = KQ_MIN(KQ_MIN(warp_items, tune("KQ_SDEPTH", 2)),
+                             (gpu->shared_bytes - args->ring_at) * tune("KQ_SROOM", 50) / 100 / KQ_MAX(stage_bytes, 1));
+    args->ring_depth = gpu->hopper ? KQ_MAX(depth, 1) : 0;
+    args->terms_at = args->ring_at + args->ring_depth * stage_bytes;
+    shape_rounds(args, block_units, SPLIT_WARPS, (gpu->shared_bytes - args->terms_at) / term_bytes);
+    args->area_bytes = (1 + args->round_steps * most_step_terms(args)) * term_bytes;
 
-    /* A block that asks for no more than it needs leaves room for the next kernel to start beside it. */
-    const int round_tiles = KQ_MIN(tiles, KQ_WARP), main_terms = kq_gpu_main_matrix(args)->step_terms;
-    const int wanted_terms =
-        round_tiles * (1 + steps * main_terms) + args->sides * steps * (most_step_terms(args) - main_terms);
-    args->term_capacity = KQ_MIN(wanted_terms, (gpu->shared_bytes - args->terms_at) / term_bytes);
-    args->round_steps = choose_round_steps(args, tiles, warps);
-    args->early = tune("KQ_EARLY", 0);
-    for (int i = 0; i < 2; i++)
-        args->upcoming[i].warp_bytes = args->upcoming[i].warp_bytes / (blocks * warps) / 128 * 128;
-    return kq_gpu_launch(queue, kernel, blocks, warps * KQ_WARP,
-                         KQ_MAX(args->terms_at + args->term_capacity * term_bytes, tune("KQ_MINSHARED", 0) << 10),
+    return kq_gpu_launch(queue, kernel, blocks, KQ_SPLIT_THREADS, args->terms_at + args->round_tiles * args->area_bytes,
                          args);
-}
-
-bool kq_gpu_matvec_fits(const kq_gpu *gpu, const kq_matmul_args *args) {
-    kq_matmul_args trial = *args;
-    return (args->input.rows == 1 || !args->input.norm) && place_fixed(&trial, true) <= gpu->shared_bytes / 2;
-}
-
-kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matmul_args *args) {
-    args->routing.order = NULL; /* each row is a job of its own */
-    return launch_split(queue, KQ_KERNEL_matvec, args);
 }
 
 kq_gpu_kernel kq_gpu_choose_batch_kernel(const kq_gpu *gpu, kq_matmul_args *args) {
@@ -142,7 +108,7 @@ kq_gpu_kernel kq_gpu_choose_batch_kernel(const kq_gpu *gpu, kq_matmul_args *args
         return KQ_KERNEL_sweep;
     const bool fits = least_terms(args) * MOST_JOB_ROWS * KQ_TILE_ROWS * (int)sizeof(float) <= gpu->shared_bytes / 3;
     if (rows > KQ_TOKEN_GROUP && tasks >= gpu->multiprocessors / 2 &&
-        kq_gpu_main_matrix(args)->family == KQ_FAMILY_WIDE && fits)
+        largest_matrix(args)->family != KQ_FAMILY_NARROW && fits)
         return KQ_KERNEL_split_4;
     routing->job_rows = KQ_TOKEN_GROUP;
     return KQ_KERNEL_split_1;
@@ -150,15 +116,17 @@ kq_gpu_kernel kq_gpu_choose_batch_kernel(const kq_gpu *gpu, kq_matmul_args *args
 
 static kq_status launch_sweep(kq_gpu_queue *queue, kq_matmul_args *args) {
     const int gate_bytes = MOST_JOB_ROWS * KQ_TILE_ROWS * SWEEP_WARPS * (int)sizeof(float);
-    args->terms_at = place_fixed(args, false);
+    args->terms_at = codebooks_end(args);
     args->ring_at = args->terms_at + (args->sides == 2 ? gate_bytes : 0);
-    args->ring_depth = args->ring_at + 2 * SWEEP_WARPS * args->slot_bytes <= queue->gpu->shared_bytes ? 2 : 1;
+    args->ring_depth = queue->gpu->hopper ? 2 : 0;
+
     args->warp_units = KQ_MAX(SWEEP_WARP_ITEMS / (args->input.steps * args->sides), 1);
-    const int blocks = kq_gpu_most_jobs(&args->routing) * KQ_DIVIDE_UP(args->units, args->warp_units * SWEEP_WARPS);
+    const int blocks = args->most_jobs * KQ_DIVIDE_UP(args->units, args->warp_units * SWEEP_WARPS);
     return kq_gpu_launch(queue, KQ_KERNEL_sweep, blocks, KQ_SWEEP_THREADS,
                          args->ring_at + args->ring_depth * SWEEP_WARPS * args->slot_bytes, args);
 }
 
 kq_status kq_gpu_launch_batch(kq_gpu_queue *queue, kq_gpu_kernel kernel, kq_matmul_args *args) {
+    args->most_jobs = kq_gpu_most_jobs(&args->routing);
     return kernel == KQ_KERNEL_sweep ? launch_sweep(queue, args) : launch_split(queue, kernel, args);
 }

@@ -10,12 +10,13 @@ typedef struct {
     float value[8];
 } kq_eight;
 
-/* Columns past the end are zero. */
-KQ_INLINE kq_eight kq_load_eight(const void *data, size_t row_start, int element, int columns, int step) {
-    const int first = step * KQ_STEP + 8 * kq_lane_id(), bytes = kq_element_bytes((kq_element)element);
-    const uint8_t *address = (const uint8_t *)data + (row_start + first) * bytes;
-    kq_eight x;
-    if (element == KQ_F32 && first + 8 <= columns && (uintptr_t)address % 16 == 0) {
+/* Columns past the end are zero. A plain row is aligned f32, in whole eights. */
+KQ_INLINE kq_eight kq_load_eight(const void *row, bool plain, int element, int columns, int step) {
+    const int first = step * KQ_STEP + 8 * kq_lane_id(), bytes = plain ? 4 : kq_element_bytes((kq_element)element);
+    const uint8_t *address = (const uint8_t *)row + (unsigned)(first * bytes);
+    kq_eight x = {{0}};
+    if (plain && first >= columns) return x;
+    if (plain) {
         const kq_float_quad low = ((const kq_float_quad *)address)[0], high = ((const kq_float_quad *)address)[1];
         KQ_UNROLL
         for (int i = 0; i < 4; i++) x.value[i] = low.value[i], x.value[4 + i] = high.value[i];
@@ -29,24 +30,19 @@ KQ_INLINE kq_eight kq_load_eight(const void *data, size_t row_start, int element
     return x;
 }
 
-KQ_INLINE kq_eight kq_load_input(const kq_gpu_input *input, int row, int step) {
-    if (input->gather) row = kq_step_entry(input->gather, row)->output_token;
-    return kq_load_eight(input->data, row * input->stride, input->element, input->columns, step);
-}
-
-KQ_INLINE kq_eight kq_load_norm(const kq_gpu_input *input, int step) {
-    return kq_load_eight(input->norm, 0, KQ_F32, input->columns, step);
-}
-
 /* The RMS factor of a row, from the sum of squares of each step. */
 KQ_INLINE float kq_row_factor(const kq_gpu_input *input, const float *squares) {
     const int lane = kq_lane_id();
-    float sum = 0, mine = 0;
-    for (int first = 0; first < input->steps; first += KQ_WARP) {
-        sum = kq_tree_sum(first + lane < input->steps ? squares[first + lane] : 0, KQ_WARP);
-        if (lane == first / KQ_WARP) mine = sum;
+    float sum = kq_tree_sum(lane < input->steps ? squares[lane] : 0, KQ_WARP);
+    if (input->steps > KQ_WARP) {
+        float mine = lane ? 0 : sum;
+        KQ_NO_UNROLL
+        for (int first = KQ_WARP; first < input->steps; first += KQ_WARP) {
+            sum = kq_tree_sum(first + lane < input->steps ? squares[first + lane] : 0, KQ_WARP);
+            if (lane == first / KQ_WARP) mine = sum;
+        }
+        sum = kq_tree_sum(mine, KQ_WARP);
     }
-    if (input->steps > KQ_WARP) sum = kq_tree_sum(mine, KQ_WARP);
     return kq_rms_factor(sum, input->columns, input->epsilon);
 }
 
@@ -69,17 +65,28 @@ KQ_INLINE int kq_gather_codes(const uint32_t code[8], float multiplier, uint32_t
     return kq_dot(codes[0], true, KQ_EACH_BYTE(1), kq_dot(codes[1], true, KQ_EACH_BYTE(1), 0));
 }
 
+/* The first value of the largest magnitude in the step. As signed integers, floats' bits have the highest positive one
+ * on top, and as unsigned integers the lowest negative one. */
+KQ_INLINE float kq_step_peak(const kq_eight *x) {
+    int32_t highest = 0;
+    uint32_t lowest = 0x80000000u;
+    KQ_UNROLL
+    for (int i = 0; i < 8; i++)
+        highest = KQ_MAX(highest, (int32_t)kq_bits_of(x->value[i])), lowest = KQ_MAX(lowest, kq_bits_of(x->value[i]));
+    const uint32_t positive = kq_warp_max((uint32_t)highest), negative = kq_warp_max(lowest);
+    if (positive != (negative & 0x7fffffffu))
+        return kq_float_of(positive > (negative & 0x7fffffffu) ? positive : negative);
+    float first = 0;
+    KQ_UNROLL
+    for (int i = 7; i >= 0; i--) first = kq_magnitude_bits(x->value[i]) == positive ? x->value[i] : first;
+    return kq_shuffle_float(first, kq_lowest_bit(kq_ballot(kq_magnitude_bits(first) == positive)));
+}
+
 KQ_INLINE kq_quantized kq_quantize_step(const kq_eight *x, kq_family family) {
     uint32_t largest = 0, code[8];
-    KQ_UNROLL
-    for (int i = 0; i < 8; i++) largest = KQ_MAX(largest, kq_magnitude_bits(x->value[i]));
     kq_quantized out = {{0, 0}, 0, 0, 0};
     if (family == KQ_FAMILY_WIDE) {
-        float first = x->value[7];
-        KQ_UNROLL
-        for (int i = 6; i >= 0; i--) first = kq_magnitude_bits(x->value[i]) == largest ? x->value[i] : first;
-        const int holder = kq_lowest_bit(kq_ballot(largest == kq_warp_max(largest)));
-        const kq_quantizer quantizer = kq_wide_quantizer(kq_shuffle_float(first, holder));
+        const kq_quantizer quantizer = kq_wide_quantizer(kq_step_peak(x));
         KQ_UNROLL
         for (int i = 0; i < 8; i++) code[i] = kq_bits_of(x->value[i] * quantizer.multiplier + KQ_ROUNDER);
         const int sum = kq_gather_codes(code, quantizer.multiplier, out.codes);
@@ -87,6 +94,8 @@ KQ_INLINE kq_quantized kq_quantize_step(const kq_eight *x, kq_family family) {
         out.d = quantizer.d;
         return out;
     }
+    KQ_UNROLL
+    for (int i = 0; i < 8; i++) largest = KQ_MAX(largest, kq_magnitude_bits(x->value[i]));
     KQ_UNROLL
     for (int mask = 1; mask < 4; mask *= 2) {
         const uint32_t other = kq_swap(largest, mask);
@@ -149,26 +158,34 @@ KQ_INLINE void kq_store_in_sheet(uint8_t *sheet, int row, const kq_quantized *st
     }
 }
 
-/* Where a block puts the rows it quantizes; NULL for the forms that nobody wants. */
+/* Where a block puts the rows it quantizes. With a constant set of forms, storing them has no branch. */
 typedef struct {
+    int wanted;
     uint8_t *records[KQ_FAMILIES], *sheets[KQ_FAMILIES];
     bool f16_sums;
+    const int32_t *places;
+    int place_count;
 } kq_activation_forms;
 
 KQ_INLINE void kq_store_forms(const kq_activation_forms *forms, int steps, int row, int step, const kq_eight *x) {
-    const size_t record = (size_t)row * steps + step, sheet = (size_t)(row / KQ_SHEET_ROWS) * steps + step;
+    const size_t record = (size_t)row * steps + step;
+    const bool placed = forms->wanted & KQ_PLACED_FORM;
     KQ_UNROLL
     for (int index = KQ_FAMILY_WIDE; index <= KQ_FAMILY_NARROW; index++) {
         const kq_family family = (kq_family)index;
-        if (!forms->records[family] && !forms->sheets[family]) continue;
+        if (!(forms->wanted & (KQ_RECORD_FORM(family) | KQ_SHEET_FORM(family)))) continue;
         const kq_quantized quantized = kq_quantize_step(x, family);
-        if (forms->records[family])
+        if (forms->wanted & KQ_RECORD_FORM(family))
             kq_store_record(forms->records[family] + record * kq_record_bytes(family), &quantized, family,
                             forms->f16_sums);
-        if (forms->sheets[family])
-            kq_store_in_sheet(forms->sheets[family] + sheet * KQ_SHEET_BYTES, row % KQ_SHEET_ROWS, &quantized, family);
+        if (!(forms->wanted & KQ_SHEET_FORM(family))) continue;
+        for (int copy = 0; copy < (placed ? forms->place_count : 1); copy++) {
+            const unsigned place = placed ? forms->places[copy] : row;
+            kq_store_in_sheet(forms->sheets[family] + ((size_t)(place / KQ_SHEET_ROWS) * steps + step) * KQ_SHEET_BYTES,
+                              (int)(place % KQ_SHEET_ROWS), &quantized, family);
+        }
     }
-    if (!forms->records[KQ_FAMILY_FLOAT]) return;
+    if (!(forms->wanted & KQ_RECORD_FORM(KQ_FAMILY_FLOAT))) return;
     kq_float_quad *floats = (kq_float_quad *)forms->records[KQ_FAMILY_FLOAT] + record * (KQ_STEP / 4);
     KQ_UNROLL
     for (size_t i = 0; i < 2; i++) {
@@ -177,44 +194,72 @@ KQ_INLINE void kq_store_forms(const kq_activation_forms *forms, int steps, int r
     }
 }
 
-/* The whole block quantizes `rows` rows: only one if there is a norm. `squares` is shared memory for a float a step.
- * `norm` is the warp's first step of the norm, which can be loaded before the input is ready. */
-KQ_INLINE void kq_quantize_rows(const kq_gpu_input *input, int first_row, int rows, const kq_activation_forms *forms,
-                                float *squares, kq_eight norm) {
-    const int warp = kq_warp_id(), warps = kq_warps(), steps = input->steps, items = rows * steps;
-    int row = rows > 1 ? warp / steps : 0, step = warp - row * steps;
-    kq_eight x = {{0}};
-    if (warp < items) x = kq_load_input(input, first_row + row, step);
-    float factor = 1;
-    if (input->norm) {
-        kq_eight next = x;
-        for (int at = warp; at < steps; at += warps) {
-            const kq_eight current = next;
-            if (at + warps < steps) next = kq_load_input(input, first_row, at + warps);
-            const float sum = kq_sum_of_squares(current.value, 8);
-            if (kq_lane_id() == 0) squares[at] = sum;
-        }
-        kq_sync_block();
-        factor = kq_row_factor(input, squares);
-    }
-    for (int item = warp; item < items; item += warps) {
-        kq_eight current = x;
-        const int current_row = first_row + row, current_step = step;
-        if (input->norm) {
-            KQ_UNROLL
-            for (int i = 0; i < 8; i++) current.value[i] = current.value[i] * factor * norm.value[i];
-        }
-        if (item + warps < items) {
-            for (step += warps; step >= steps; step -= steps) row++;
-            x = kq_load_input(input, first_row + row, step);
-            if (input->norm) norm = kq_load_norm(input, step);
-        }
-        kq_store_forms(forms, steps, current_row, current_step, &current);
-    }
+typedef struct {
+    const void *data;
+    bool plain;
+    int columns, steps;
+} kq_row_work;
+
+KQ_INLINE kq_row_work kq_row_work_of(const kq_gpu_input *input, int row, bool plain) {
+    if (input->gather) row = kq_step_entry(input->gather, row)->output_token;
+    const size_t start = row * input->stride * (plain ? 4 : kq_element_bytes((kq_element)input->element));
+    const kq_row_work work = {(const uint8_t *)input->data + start, plain, input->columns, input->steps};
+    return work;
 }
 
-KQ_INLINE kq_eight kq_first_norm(const kq_gpu_input *input) {
-    const kq_eight none = {{0}};
-    const int warp = kq_warp_id();
-    return input->norm && warp < input->steps ? kq_load_norm(input, warp) : none;
+/* A warp's first two steps. */
+typedef struct {
+    kq_eight step[2];
+} kq_first_steps;
+
+KQ_INLINE kq_eight kq_load_turn(const kq_gpu_input *input, const kq_row_work *work, int turn) {
+    return kq_load_eight(work->data, work->plain, input->element, work->columns, kq_warp_id() + turn * kq_warps());
+}
+
+KQ_INLINE kq_eight kq_load_norm(const kq_gpu_input *input, bool plain, int turn) {
+    return kq_load_eight(input->norm, plain, KQ_F32, input->norm ? input->columns : 0,
+                         kq_warp_id() + turn * kq_warps());
+}
+
+/* The norm's weights can be loaded before the input is ready. */
+KQ_INLINE kq_first_steps kq_first_norm(const kq_gpu_input *input, bool plain) {
+    const kq_first_steps norm = {{kq_load_norm(input, plain, 0), kq_load_norm(input, plain, 1)}};
+    return norm;
+}
+
+KQ_INLINE void kq_store_squares(const kq_row_work *work, int turn, const kq_eight *x, float *squares) {
+    const int step = kq_warp_id() + turn * kq_warps();
+    const float sum = kq_sum_of_squares(x->value, 8);
+    if (kq_lane_id() == 0 && step < work->steps) squares[step] = sum;
+}
+
+/* The whole block quantizes an input row into row `row` of the forms. `squares` is shared memory for a float a step.
+ * Each warp keeps two steps' loads in flight. */
+KQ_INLINE void kq_quantize_row(const kq_gpu_input *input, const kq_row_work *work, int row,
+                               const kq_activation_forms *forms, float *squares, kq_first_steps norm) {
+    const int warp = kq_uniform(kq_warp_id()), warps = kq_warps();
+    kq_eight x[2] = {kq_load_turn(input, work, 0), kq_load_turn(input, work, 1)};
+    float factor = 1;
+    if (input->norm) {
+        kq_store_squares(work, 0, &x[0], squares);
+        kq_store_squares(work, 1, &x[1], squares);
+        KQ_NO_UNROLL
+        for (int turn = 2; turn * warps < work->steps; turn++) {
+            const kq_eight later = kq_load_turn(input, work, turn);
+            kq_store_squares(work, turn, &later, squares);
+        }
+        kq_sync_block();
+        if (warp >= work->steps) return;
+        factor = kq_row_factor(input, squares);
+    }
+    KQ_NO_UNROLL
+    for (int turn = 0, step = warp; step < work->steps; turn++) {
+        KQ_UNROLL
+        for (int i = 0; i < 8; i++)
+            x[0].value[i] = input->norm ? x[0].value[i] * factor * norm.step[0].value[i] : x[0].value[i];
+        kq_store_forms(forms, work->steps, row, step, &x[0]);
+        if ((step += warps) >= work->steps) break;
+        x[0] = x[1], x[1] = kq_load_turn(input, work, turn + 2);
+        if (input->norm) norm.step[0] = norm.step[1], norm.step[1] = kq_load_norm(input, work->plain, turn + 2);
+    }
 }

@@ -6,7 +6,7 @@
 typedef enum { QUERY, KEY, VALUE } role;
 
 KQ_INLINE kq_eight load(const kq_attention_args *args, const float *vector, int head) {
-    return kq_load_eight(vector, (size_t)head * args->head_size, KQ_F32, args->head_size, 0);
+    return kq_load_eight(vector + (size_t)head * args->head_size, true, KQ_F32, args->head_size, 0);
 }
 
 KQ_INLINE void rotate(const kq_attention_args *args, const kq_float_pair *angles, float *spare, kq_eight *x) {
@@ -34,14 +34,9 @@ KQ_INLINE float quantize(role which, const kq_eight *x, kq_pair *high, kq_pair *
     for (int i = 0; i < 8; i++) largest = KQ_MAX(largest, kq_magnitude_bits(x->value[i]));
     const float peak = kq_float_of(kq_warp_max(largest));
     const float unit = which == VALUE ? kq_value_unit(peak) : kq_query_key_unit(peak, squares);
-    const float inverse = kq_reciprocal(unit);
     KQ_UNROLL
-    for (int i = 0; i < 8; i++) {
-        /* One correction gives the rounded quotient wherever it is large enough to matter. */
-        const float estimate = x->value[i] * inverse,
-                    quotient = kq_fma(kq_fma(-estimate, unit, x->value[i]), inverse, estimate);
-        code[i] = kq_is_finite(squares) ? kq_bits_of(quotient + KQ_ROUNDER) : 0;
-    }
+    for (int i = 0; i < 8; i++)
+        code[i] = kq_bits_of(kq_quotient(x->value[i], unit) + KQ_ROUNDER) & -(uint32_t)kq_is_finite(squares);
     KQ_UNROLL
     for (size_t i = 0; i < 2; i++) kq_split_bytes(code + 4 * i, &high->word[i], &low->word[i]);
     return kq_is_finite(squares) ? unit : kq_float_of(KQ_NAN_BITS);

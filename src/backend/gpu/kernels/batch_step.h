@@ -6,7 +6,7 @@
 #include "format/activation.h"
 
 typedef struct {
-    int groups;                /* that have any rows */
+
     uint32_t first[KQ_GROUPS]; /* for each group, the first record of row g */
     int step, slabs;
     /* Terms are stored, [term][group][lane], if there is a place for them, and otherwise added to the sums. */
@@ -15,7 +15,7 @@ typedef struct {
 } kq_batch_work;
 
 KQ_INLINE void kq_batch_take_job(kq_batch_work *work, const kq_matmul_args *args, kq_gpu_job job) {
-    work->groups = KQ_GROUPS == 1 ? 1 : KQ_DIVIDE_UP(job.count, KQ_TOKEN_GROUP);
+
     KQ_UNROLL
     for (int group = 0; group < KQ_GROUPS; group++)
         work->first[group] =
@@ -25,12 +25,6 @@ KQ_INLINE void kq_batch_take_job(kq_batch_work *work, const kq_matmul_args *args
 KQ_INLINE const uint8_t *kq_record_of(const kq_matmul_args *args, const kq_batch_work *work, kq_family family,
                                       uint32_t first) {
     return args->records[family] + (size_t)(first + work->step) * kq_record_bytes(family);
-}
-
-/* The record of the lane's result column 0 or 1. */
-KQ_INLINE const uint8_t *kq_column_record(const kq_matmul_args *args, const kq_batch_work *work, kq_family family,
-                                          int group, int column) {
-    return kq_record_of(args, work, family, kq_shuffle(work->first[group], (kq_lane_id() % 4 * 2 + column) * 4));
 }
 
 KQ_INLINE void kq_emit(kq_batch_work *work, bool store, int term, int group, kq_float_quad terms) {
@@ -81,7 +75,7 @@ KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, c
                                    kq_wide_factors(codec, chunk, lane / 4 * 2 + 1)};
     KQ_UNROLL
     for (int group = 0; group < KQ_GROUPS; group++) {
-        if (group >= work->groups) break;
+
         const float column_d[2] = {kq_shuffle_float(d[group], 8 * t), kq_shuffle_float(d[group], 8 * t + 4)};
         float min_sums[4] = {0, 0, 0, 0};
         if (format->has_min) kq_mma_whole_f16(min_sums, mins, sums[group].word);
@@ -154,15 +148,17 @@ KQ_INLINE void kq_narrow_batch_step(const kq_codec *codec, const uint8_t *step, 
     }
 }
 
-/* Floats have no exact tensor core, but keep its layout of results. The weights are in global memory. */
+/* Floats have no exact tensor core. Here lane 8t + g does the work of its lane 4g + t, so that each eight lanes read
+ * one cache line. The weights are in global memory. */
 KQ_INLINE void kq_float_batch_step(kq_element element, const uint8_t *tile, const kq_matmul_args *args,
                                    kq_batch_work *work, bool store) {
-    const int columns = kq_piece_columns(element), pieces = KQ_SLAB / columns;
+    const int lane = kq_lane_id(), columns = kq_piece_columns(element), pieces = KQ_SLAB / columns;
     const kq_float_quad *x[KQ_GROUPS][2];
     KQ_UNROLL
     for (int i = 0; i < 2 * KQ_GROUPS; i++)
-        x[i / 2][i % 2] = (const kq_float_quad *)kq_column_record(args, work, KQ_FAMILY_FLOAT, i / 2, i % 2);
-    tile += kq_piece_at(work->step * KQ_STEP / columns, kq_lane_id() / 4 * 2);
+        x[i / 2][i % 2] = (const kq_float_quad *)kq_record_of(
+            args, work, KQ_FAMILY_FLOAT, kq_shuffle(work->first[i / 2], (lane / 8 * 2 + i % 2) * 4));
+    tile += kq_piece_at(0, lane % 8 * 2);
     KQ_NO_UNROLL
     for (int slab = 0; slab < work->slabs; slab++) {
         kq_float_quad terms[KQ_GROUPS] = {{{0}}};
@@ -183,6 +179,9 @@ KQ_INLINE void kq_float_batch_step(kq_element element, const uint8_t *tile, cons
                 }
             }
         }
+        KQ_UNROLL
+        for (int i = 0; i < 4 * KQ_GROUPS; i++)
+            terms[i / 4].value[i % 4] = kq_shuffle_float(terms[i / 4].value[i % 4], lane % 4 * 8 + lane / 4);
         KQ_UNROLL
         for (int group = 0; group < KQ_GROUPS; group++) kq_emit(work, store, slab, group, terms[group]);
     }

@@ -10,28 +10,36 @@ KQ_INLINE uint64_t warp_best(uint64_t rank) {
 
 /* A warp takes a token, and lane i ends with its slot i. */
 KQ_KERNEL(kq_route, kq_route_args, KQ_CHOOSE_THREADS, 1) {
-    enum { KEPT = 8 }; /* ranks in each lane's registers */
+    enum { KEPT = 8 }; /* experts in each lane's registers */
     kq_begin();
     const int token = kq_block() * kq_warps() + kq_warp_id(), lane = kq_lane_id();
     if (token >= args->tokens) return;
     const float *logits = kq_row(args->logits, (size_t)token);
-    uint64_t kept[KEPT], bound = UINT64_MAX;
+    uint32_t kept[KEPT]; /* a chosen expert's key becomes 0, which is below all others */
     KQ_UNROLL
     for (int i = 0; i < KEPT; i++) {
         const int expert = lane + i * KQ_WARP;
-        kept[i] = expert < args->experts ? kq_rank(logits[expert], expert) : 0;
+        kept[i] = kq_order_key(logits[KQ_MIN(expert, args->experts - 1)]) & -(uint32_t)(expert < args->experts);
     }
+    uint64_t bound = UINT64_MAX;
     int id = 0;
+    KQ_NO_UNROLL
     for (int slot = 0; slot < args->slots; slot++) {
-        uint64_t best = 0;
+        uint32_t key = 0, index = 0;
         KQ_UNROLL
-        for (int i = 0; i < KEPT; i++) best = kept[i] <= bound ? KQ_MAX(best, kept[i]) : best;
+        for (int i = 0; i < KEPT; i++) key = KQ_MAX(key, kept[i]);
+        KQ_UNROLL
+        for (int i = KEPT - 1; i >= 0; i--) index = kept[i] == key ? (uint32_t)(lane + i * KQ_WARP) : index;
+        uint64_t best = (uint64_t)key << 32 | ~index;
+        KQ_NO_UNROLL
         for (int expert = lane + KEPT * KQ_WARP; expert < args->experts; expert += KQ_WARP) {
             const uint64_t rank = kq_rank(logits[expert], expert);
             if (rank <= bound) best = KQ_MAX(best, rank);
         }
         best = warp_best(best);
-        if (lane == slot) id = kq_ranked_index(best);
+        KQ_UNROLL
+        for (int i = 0; i < KEPT; i++) kept[i] = kq_ranked_index(best) == lane + i * KQ_WARP ? 0 : kept[i];
+        id = lane == slot ? kq_ranked_index(best) : id;
         bound = best - 1;
     }
     const float logit = logits[id], weight = kq_route_weight(logit, kq_shuffle_float(logit, 0));

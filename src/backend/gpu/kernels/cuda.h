@@ -163,6 +163,9 @@ KQ_INLINE void kq_copy_barrier_init(kq_barrier *barrier, int copies) {
 #endif
 }
 
+/* Whether weights come through rings in shared memory (see ring.h). The host plans those for Hopper alone. */
+#define KQ_STAGES(ring_depth) (__CUDA_ARCH__ == 900)
+
 /* A warp starts to copy a multiple of 16 bytes, perhaps none, from global to shared memory. They are `streamed` if
  * nobody else will want them from the cache. */
 KQ_INLINE void kq_copy_start(kq_barrier *barrier, void *to, const void *from, int bytes, bool streamed) {
@@ -170,14 +173,16 @@ KQ_INLINE void kq_copy_start(kq_barrier *barrier, void *to, const void *from, in
     uint64_t policy;
     if (streamed) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
-    asm volatile("{.reg .pred leader;\n"
-                 "elect.sync _|leader, 0xffffffff;\n"
-                 "@leader mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %3;\n"
-                 "setp.ne.and.s32 leader, %3, 0, leader;\n"
-                 "@leader cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%1], [%2], %3, [%0], %4;}" ::"r"(kq_shared_address(barrier)),
-                 "r"(kq_shared_address(to)), "l"(from), "r"(bytes), "l"(policy)
+    uint32_t elected;
+    asm volatile("{.reg .pred leader; elect.sync _|leader, 0xffffffff; selp.u32 %0, 1, 0, leader;}" : "=r"(elected));
+    if (!elected) return;
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(kq_shared_address(barrier)), "r"(bytes)
                  : "memory");
+    if (bytes)
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%1], [%2], %3, "
+                     "[%0], %4;" ::"r"(kq_shared_address(barrier)),
+                     "r"(kq_shared_address(to)), "l"(from), "r"(bytes), "l"(policy)
+                     : "memory");
 #elif __CUDA_ARCH__ >= 800
     for (int at = kq_thread() % KQ_WARP * 16; at < bytes; at += KQ_WARP * 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(kq_shared_address(to) + at),

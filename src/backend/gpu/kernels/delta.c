@@ -1,13 +1,20 @@
 /* The delta op: one kernel for runs of one token, and three for longer runs. */
 #include "backend/gpu/kernels/delta_steps.h"
 
+KQ_INLINE kq_chain scaled_chain(const float *vector, int size, float factor) {
+    kq_chain chain;
+    kq_load_chain(vector, size, chain.quad);
+    KQ_EACH_ELEMENT(i, size) if (i % 2) KQ_CHAIN_ELEMENT(&chain, i) *= factor;
+    return chain;
+}
+
 /* A block takes one value head of one token, with four threads for each channel. The first three quarters convolve a
  * channel of its query, key or value. Only the token's own projections wait for the kernel before. */
-KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
-    KQ_SHARED float vectors[4][KQ_DELTA_MAX_SIZE]; /* query, key, value, output */
+KQ_INLINE void take_token(const kq_delta_args *args, int size) {
+    KQ_SHARED float vectors[6][KQ_DELTA_MAX_SIZE]; /* query, key, value, output, norm, gate */
     KQ_SHARED kq_delta_scalars scalars;
     kq_release_next();
-    const int size = args->head_size, head = kq_block() % args->value_heads, warp = kq_warp_id();
+    const int head = kq_block() % args->value_heads, warp = kq_warp_id();
     const size_t token = (size_t)(kq_block() / args->value_heads);
     const kq_gpu_entry entry = *kq_step_entry(args->step, (int)token);
     const int kind = kq_thread() / size, within = kq_thread() % size, row = kq_first_state_row(warp);
@@ -15,7 +22,8 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
         (KQ_MIN(kind, 2) * args->key_heads + (kind < 2 ? head % args->key_heads : head)) * size + within;
     float *state = kq_delta_state(args, entry.slot, head), *gains = kq_delta_gains(args, entry.slot, head);
 
-    const kq_float_quad taps = ((const kq_float_quad *)args->filter)[channel], norm = kq_load_four(args->norm, size);
+    const kq_float_quad taps = ((const kq_float_quad *)args->filter)[channel];
+    if (kind == 3) vectors[4][within] = args->norm[within];
     float inputs[KQ_CONV_TAPS];
     KQ_UNROLL
     for (int i = 0; i < KQ_CONV_TAPS - 1; i++) {
@@ -27,39 +35,43 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 1) {
     kq_state_rows rows = kq_load_state(state, size, row, entry.position == 0);
     kq_await_previous();
 
-    const kq_float_quad gate = kq_load_four(kq_row(args->gate, token) + (size_t)head * size, size);
     if (kind < 3) {
         inputs[KQ_CONV_TAPS - 1] = kq_row(args->qkv, token)[channel];
         vectors[kind][within] = kq_convolve(inputs, taps.value);
         if (kind == 2 || head < args->key_heads)
             kq_delta_history(args, entry.slot, entry.position)[channel] = inputs[KQ_CONV_TAPS - 1];
-    } else if (within == 0) {
+    } else {
         const float alpha = kq_row(args->alpha, token)[head], beta = kq_row(args->beta, token)[head];
-        scalars = kq_scalars_of(old_gain * kq_decay(alpha, bias, decay_rate), beta, size);
+        vectors[5][within] = kq_row(args->gate, token)[head * size + within];
+        if (within == 0) scalars = kq_scalars_of(old_gain * kq_decay(alpha, bias, decay_rate), beta, size);
     }
     kq_sync_block();
 
-    kq_chain chains[2];
+    float factors[2];
     KQ_UNROLL
-    for (int which = 0; which < 2; which++) {
-        const float factor =
-            kq_l2_factor(kq_sum_of_squares(kq_load_four(vectors[which], size).value, 4), args->epsilon);
-        kq_load_chain(vectors[which], size, chains[which].quad);
-        KQ_EACH_ELEMENT(i, size) if (i % 2) KQ_CHAIN_ELEMENT(chains + which, i) *= factor;
-    }
+    for (int which = 0; which < 2; which++)
+        factors[which] = kq_l2_factor(kq_sum_of_squares(kq_load_four(vectors[which], size).value, 4), args->epsilon);
     const float gain = scalars.gain, rate = scalars.rate, output_gain = scalars.output_gain;
     if (scalars.fold != 1) kq_fold_state(&rows, size, scalars.fold);
-    kq_delta_update(&rows, size, &chains[1], *(const kq_float_pair *)&vectors[2][row],
-                    kq_whole_dots(&rows, size, &chains[1]), gain, rate);
-    const kq_float_pair dots = kq_whole_dots(&rows, size, &chains[0]);
+    const kq_chain key = scaled_chain(vectors[1], size, factors[1]);
+    kq_delta_update(&rows, size, &key, *(const kq_float_pair *)&vectors[2][row], kq_whole_dots(&rows, size, &key), gain,
+                    rate);
+    const kq_chain query = scaled_chain(vectors[0], size, factors[0]);
+    const kq_float_pair dots = kq_whole_dots(&rows, size, &query);
     const kq_float_pair outputs = {{dots.value[0] * output_gain, dots.value[1] * output_gain}};
-    if (kq_lane_id() % KQ_DELTA_CHAINS == 0) *(kq_float_pair *)&vectors[3][row] = outputs;
+    if (kq_lane_id() < 4) *(kq_float_pair *)&vectors[3][row] = outputs;
+    kq_store_state(state, size, row, &rows);
     kq_sync_block();
     if (warp == 0)
         kq_store_four(kq_row(args->output, token) + (size_t)head * size, size,
-                      kq_gated_norm(args, kq_load_four(vectors[3], size), norm, gate));
-    kq_store_state(state, size, row, &rows);
+                      kq_gated_norm(args, kq_load_four(vectors[3], size), kq_load_four(vectors[4], size),
+                                    kq_load_four(vectors[5], size)));
     if (kq_thread() < KQ_DELTA_GAINS) gains[kq_thread()] = gain;
+}
+
+KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 2) {
+    if (args->head_size == KQ_DELTA_MAX_SIZE) take_token(args, KQ_DELTA_MAX_SIZE);
+    else take_token(args, args->head_size);
 }
 
 KQ_INLINE float *mixed_at(const kq_delta_args *args, int head, int token) {

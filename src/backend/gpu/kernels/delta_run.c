@@ -15,7 +15,7 @@ typedef struct {
     block_memory *shared;
 } block_work;
 
-/* Two of [query, key, value][token][channel], and then each warp's chains of its outputs: [token][lane][row]. */
+/* Two of [query, key, value][token][channel], and then each warp's chains of its outputs: [token][pair][chain][row]. */
 KQ_INLINE float *buffer_at(int size, int index) { return (float *)kq_shared() + (size_t)(index * 3 * CHUNK * size); }
 
 KQ_INLINE int kept_tokens(const block_work *work) { return work->run.count - work->run.tentative; }
@@ -152,7 +152,8 @@ KQ_INLINE void carry_run(const kq_delta_args *args, int size) {
     for (int chunk = 0, done = 0; done < work.run.count; chunk++) {
         kq_sync_block();
         kq_barrier_wait(shared.filled + chunk % 2, chunk / 2 % 2);
-        take_chunk(&work, chunk, chunk_tokens(&work, done), row, &state, chains + kq_lane_id());
+        take_chunk(&work, chunk, chunk_tokens(&work, done), row, &state,
+                   chains + (kq_lane_id() % 4 * KQ_DELTA_CHAINS + kq_lane_id() / 4));
         kq_sync_warp();
         store_outputs(args, &work, chunk, done, chains);
         done += chunk_tokens(&work, done);

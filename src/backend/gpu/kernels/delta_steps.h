@@ -23,7 +23,8 @@ KQ_INLINE float *kq_delta_gains(const kq_delta_args *args, int slot, int head) {
     return kq_delta_history(args, slot, KQ_CONV_TAPS - 1) + (kq_delta_channels(args) + head * KQ_DELTA_GAINS);
 }
 
-/* A lane has one chain of two neighbouring rows of S, so eight lanes share the pair. */
+/* Lane 4c + p has chain c of pair p of a warp's rows of S. Neighbouring lanes read the same part of a key, which halves
+ * the cost in shared memory. */
 typedef struct {
     kq_float_quad quad[2][KQ_DELTA_QUADS];
 } kq_state_rows;
@@ -33,13 +34,12 @@ typedef struct {
     kq_float_quad quad[KQ_DELTA_QUADS];
 } kq_chain;
 
-KQ_INLINE int kq_first_state_row(int warp) { return warp * KQ_DELTA_WARP_ROWS + kq_lane_id() / KQ_DELTA_CHAINS * 2; }
+KQ_INLINE int kq_first_state_row(int warp) { return warp * KQ_DELTA_WARP_ROWS + kq_lane_id() % 4 * 2; }
 
 KQ_INLINE void kq_load_chain(const float *vector, int size, kq_float_quad quad[KQ_DELTA_QUADS]) {
     KQ_UNROLL
     for (int i = 0; i < KQ_DELTA_QUADS; i++)
-        if (32 * i < size)
-            quad[i] = ((const kq_float_quad *)vector)[KQ_DELTA_CHAINS * i + kq_lane_id() % KQ_DELTA_CHAINS];
+        if (32 * i < size) quad[i] = ((const kq_float_quad *)vector)[KQ_DELTA_CHAINS * i + kq_lane_id() / 4];
 }
 
 KQ_INLINE kq_state_rows kq_load_state(const float *state, int size, int row, bool fresh) {
@@ -54,8 +54,7 @@ KQ_INLINE void kq_store_state(float *state, int size, int row, const kq_state_ro
     KQ_UNROLL
     for (int i = 0; i < 2 * KQ_DELTA_QUADS; i++)
         if (i / 2 * 32 < size)
-            ((kq_float_quad *)
-                 state)[(row + i % 2) * size / 4 + i / 2 * KQ_DELTA_CHAINS + kq_lane_id() % KQ_DELTA_CHAINS] =
+            ((kq_float_quad *)state)[(row + i % 2) * size / 4 + i / 2 * KQ_DELTA_CHAINS + kq_lane_id() / 4] =
                 rows->quad[i % 2][i / 2];
 }
 
@@ -82,7 +81,7 @@ KQ_INLINE kq_float_pair kq_chain_dots(const kq_state_rows *rows, int size, const
 KQ_INLINE kq_float_pair kq_whole_dots(const kq_state_rows *rows, int size, const kq_chain *vector) {
     kq_float_pair dots = kq_chain_dots(rows, size, vector);
     KQ_UNROLL
-    for (int r = 0; r < 2; r++) dots.value[r] = kq_tree_sum(dots.value[r], KQ_DELTA_CHAINS);
+    for (int i = 0; i < 6; i++) dots.value[i % 2] += kq_swap_float(dots.value[i % 2], 4 << i / 2);
     return dots;
 }
 
@@ -104,14 +103,15 @@ KQ_INLINE kq_delta_scalars kq_scalars_of(float decayed_gain, float beta, int siz
     const bool folds = decayed_gain < KQ_LEAST_GAIN;
     const float gain = folds ? 1 : decayed_gain;
     const kq_delta_scalars scalars = {folds ? decayed_gain : 1, gain, kq_sigmoid(beta) / gain,
-                                      gain * (1.0f / kq_scalar_sqrt((float)size))};
+                                      gain * kq_inverse_root((float)size)};
     return scalars;
 }
 
 /* The lane's four consecutive channels of a head, or zeros past its end. */
 KQ_INLINE kq_float_quad kq_load_four(const float *vector, int size) {
-    const kq_float_quad zero = {{0, 0, 0, 0}};
-    return 4 * kq_lane_id() < size ? ((const kq_float_quad *)vector)[kq_lane_id()] : zero;
+    kq_float_quad four = {{0, 0, 0, 0}};
+    if (4 * kq_lane_id() < size) four = ((const kq_float_quad *)vector)[kq_lane_id()];
+    return four;
 }
 
 KQ_INLINE void kq_store_four(float *vector, int size, kq_float_quad four) {

@@ -28,10 +28,7 @@ KQ_INLINE uint64_t kq_operand(uint32_t address, int stride, int k) {
 #define KQ_WGMMA "wgmma.mma_async.sync.aligned.m64n"
 
 #define KQ_FROM_REGISTERS(kind, how, tail)                                                             \
-    if (n == 32)                                                                                       \
-        asm volatile(KQ_WGMMA "32" kind " {" KQ_LIST_16 "}, {%16,%17,%18,%19}, %20, " tail ";"         \
-                     : KQ_16(how, c, 0) : KQ_4("r", a, 0), "l"(b));                                    \
-    else if (n == 64)                                                                                  \
+    if (n == 64)                                                                                       \
         asm volatile(KQ_WGMMA "64" kind " {" KQ_LIST_32 "}, {%32,%33,%34,%35}, %36, " tail ";"         \
                      : KQ_32(how, c, 0) : KQ_4("r", a, 0), "l"(b));                                    \
     else                                                                                               \
@@ -52,7 +49,7 @@ KQ_INLINE uint64_t kq_operand(uint32_t address, int stride, int k) {
     else { KQ_ADD_OR_SET(form, "u8.u8") }
 /* clang-format on */
 
-/* C (+)= A B over bytes, 64 x 32 by 32 x n, for n of 32, 64 or 128. Each warp has 16 rows, and its a and each four of c
+/* C (+)= A B over bytes, 64 x 32 by 32 x n, for n of 64 or 128. Each warp has 16 rows, and its a and each four of c
  * are as for kq_mma. */
 KQ_INLINE void kq_wgmma(int *c, int n, const uint32_t a[4], bool a_signed, uint64_t b, bool b_signed,
                         bool add){KQ_BY_SIGNS(KQ_FROM_REGISTERS)}
@@ -64,6 +61,16 @@ KQ_INLINE void kq_wgmma_shared(int *c, uint64_t a, bool a_signed, uint64_t b, bo
 /* C = A B, as kq_mma_whole_f16. */
 KQ_INLINE void kq_wgmma_whole_f16(float *c, int n, const uint32_t a[4], uint64_t b) {
     KQ_FROM_REGISTERS("k16.f32.f16.f16", "=f", "0, 1, 1, 0");
+}
+
+/* kq_mma's B for two consecutive products of the first eight rows of an operand at `address`. */
+KQ_INLINE kq_quad kq_load_operands(const uint8_t *address) {
+    kq_quad b;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : KQ_4("=r", b.word, 0)
+                 : "r"(kq_shared_address(address) + 16 * kq_lane_id())
+                 : "memory");
+    return b;
 }
 
 /* Products come in batches between these two. kq_wgmma_wait leaves at most 0 or 1 batches running. */

@@ -6,6 +6,7 @@
  * last. */
 #include "backend/gpu/kernels/hopper_step.h"
 #include "backend/gpu/kernels/jobs.h"
+#include "backend/gpu/kernels/ring.h"
 
 #define CODEC (&KQ_JOIN(kq_, KQ_FORMAT))
 #define FORMAT (&CODEC->format)
@@ -13,7 +14,7 @@
 enum { BAND = 8, BARRIER_BYTES = 256, MAX_STAGES = 8 };
 
 typedef struct {
-    int panel, token, first_step, end_step;
+    int panel, job, first_step, end_step;
 } piece;
 
 KQ_INLINE int margin_bytes(int n) { return FORMAT->family == KQ_FAMILY_WIDE ? 4 * n : FORMAT->has_min ? 32 * n : 0; }
@@ -21,7 +22,9 @@ KQ_INLINE int margin_at(int n) { return n / KQ_BUNDLE_ROWS * KQ_BUNDLE_BYTES; }
 KQ_INLINE int weights_at(int n) { return margin_at(n) + margin_bytes(n); }
 KQ_INLINE int stage_bytes(int n) { return weights_at(n) + KQ_PANEL_TILES * kq_tile_bytes(FORMAT, KQ_STEP); }
 KQ_INLINE int stages_at(void) { return BARRIER_BYTES + 4 * FORMAT->codebook_entries; }
-KQ_INLINE int stage_count(int n) { return KQ_MIN((KQ_HOPPER_SHARED - stages_at()) / stage_bytes(n), MAX_STAGES); }
+KQ_INLINE int stage_count(int n) {
+    return KQ_MIN((KQ_HOPPER_BLOCK_SHARED(n) - stages_at()) / stage_bytes(n), MAX_STAGES);
+}
 
 KQ_INLINE uint8_t *stage_at(int n, int index) { return kq_shared() + (stages_at() + index * stage_bytes(n)); }
 KQ_INLINE kq_barrier *filled(int index) { return (kq_barrier *)kq_shared() + index; }
@@ -29,7 +32,10 @@ KQ_INLINE kq_barrier *emptied(int index) { return filled(MAX_STAGES + index); }
 
 /* The block's piece `index`; false past its last. */
 KQ_INLINE bool find_piece(const kq_hopper_args *args, int n, int block, int index, piece *found) {
-    const int blocks = kq_blocks(), columns = KQ_DIVIDE_UP(args->tokens, n), patches = args->panels * columns;
+    const int columns = kq_job_count(&args->routing, KQ_DIVIDE_UP(args->routing.rows, n)),
+              patches = args->panels * columns;
+    const int blocks = KQ_MIN(kq_blocks(), patches);
+    if (block >= blocks) return false;
     const int whole_waves = patches / blocks - (patches % blocks != 0), steps = args->steps;
     int patch = index * blocks + block;
     found->first_step = 0, found->end_step = steps;
@@ -44,7 +50,7 @@ KQ_INLINE bool find_piece(const kq_hopper_args *args, int n, int block, int inde
     /* Bands of tokens keep their activations in the L2 cache while the weights pass. */
     const int band = patch / (BAND * args->panels), within = patch - band * BAND * args->panels;
     const int width = KQ_MIN(BAND, columns - BAND * band);
-    found->panel = within / width, found->token = (BAND * band + within % width) * n;
+    found->panel = within / width, found->job = BAND * band + within % width;
     return true;
 }
 
@@ -63,10 +69,12 @@ KQ_INLINE void produce(const kq_hopper_args *args, int n, int block) {
     for (int i = 0; find_piece(args, n, block, i, &work); i++) {
         const kq_hopper_product *product = product_of(args, work.panel);
         const int first_tile = (work.panel - product->first_panel) * KQ_PANEL_TILES;
-        const int tiles = KQ_DIVIDE_UP(product->rows, KQ_TILE_ROWS) - first_tile, part = work.token % KQ_SHEET_ROWS / n;
+        const int tiles = KQ_DIVIDE_UP(product->rows, KQ_TILE_ROWS) - first_tile, part = work.job % (KQ_SHEET_ROWS / n);
         const uint8_t *sheet =
-            args->sheets + (size_t)(work.token / KQ_SHEET_ROWS * args->steps + work.first_step) * KQ_SHEET_BYTES;
-        const uint8_t *weights = product->data + (size_t)(first_tile * args->steps + work.first_step) * step_bytes;
+            args->sheets + ((size_t)(work.job / (KQ_SHEET_ROWS / n)) * args->steps + work.first_step) * KQ_SHEET_BYTES;
+        const uint8_t *weights = product->data +
+                                 KQ_MAX(kq_job_at(&args->routing, work.job).expert, 0) * product->expert_bytes +
+                                 (size_t)(first_tile * args->steps + work.first_step) * step_bytes;
         KQ_NO_UNROLL
         for (int left = work.end_step - work.first_step; left > 0;
              left--, sheet += KQ_SHEET_BYTES, weights += step_bytes) {
@@ -85,14 +93,14 @@ KQ_INLINE void produce(const kq_hopper_args *args, int n, int block) {
     }
 }
 
-/* The lane's rows are `row` and the next. `token` is its first. */
-KQ_INLINE void finish(const kq_hopper_args *args, const kq_hopper_product *product, int n, int row, int token,
+/* The lane's rows are `row` and the next. */
+KQ_INLINE void finish(const kq_hopper_args *args, const kq_hopper_product *product, int n, int row, kq_gpu_job job,
                       float *sums) {
     enum { AT_ONCE = 16 }; /* loads in flight */
     if (row >= product->rows) return;
-    const int tokens = args->tokens - token;
-    const size_t stride = product->output.stride / 2;
-    kq_float_pair *output = (kq_float_pair *)(kq_row(product->output, (size_t)token) + row);
+    const int token = kq_lane_id() % 4 * 2, tokens = job.count - token;
+    const unsigned stride = (unsigned)(product->output.stride / 2);
+    kq_float_pair *output = (kq_float_pair *)(product->output.data + row);
     if (product->bias) {
         const kq_float_pair bias = *(const kq_float_pair *)(product->bias + row);
         KQ_UNROLL
@@ -103,12 +111,19 @@ KQ_INLINE void finish(const kq_hopper_args *args, const kq_hopper_product *produ
     for (int first = 0; first < KQ_MAX_SUMS / 2; first += AT_ONCE) {
         if (first >= n / 4) break;
         kq_float_pair old[AT_ONCE] = {{{0}}};
+        unsigned rows[AT_ONCE];
         KQ_UNROLL
-        for (int i = 0; i < AT_ONCE; i++) {
-            const int column = (first + i) / 2 * 8 + i % 2;
-            if (first + i < n / 4 && product->ending != KQ_END_STORE && column < tokens)
-                old[i] = output[column * stride];
+        for (int i = 0; i < AT_ONCE; i++) rows[i] = (unsigned)(job.first + token + (first + i) / 2 * 8 + i % 2);
+        if (args->routing.order) {
+            KQ_UNROLL
+            for (int i = 0; i < AT_ONCE; i++)
+                if (first + i < n / 4 && (first + i) / 2 * 8 + i % 2 < tokens)
+                    rows[i] = (unsigned)args->routing.order[rows[i]];
         }
+        KQ_UNROLL
+        for (int i = 0; i < AT_ONCE; i++)
+            if (first + i < n / 4 && product->ending != KQ_END_STORE && (first + i) / 2 * 8 + i % 2 < tokens)
+                old[i] = output[(size_t)rows[i] * stride];
         KQ_UNROLL
         for (int ending = KQ_END_ADD; ending <= KQ_END_GATE; ending++) {
             if (product->ending != ending) continue;
@@ -119,19 +134,24 @@ KQ_INLINE void finish(const kq_hopper_args *args, const kq_hopper_product *produ
                 if (j < n / 2) sums[j] = ending == KQ_END_ADD ? before + sums[j] : kq_silu(before) * sums[j];
             }
         }
+        if (job.expert < 0) {
+            const float bad = kq_bad_result(&args->routing);
+            KQ_UNROLL
+            for (int j = 2 * first; j < 2 * (first + AT_ONCE); j++) sums[j] = bad;
+        }
         KQ_UNROLL
         for (int i = first; i < first + AT_ONCE; i++) {
             const int column = i / 2 * 8 + i % 2, j = i / 2 * 4 + i % 2;
             if (i >= n / 4 || column >= tokens) continue;
             const kq_float_pair pair = {{sums[j], sums[j + 2]}};
-            output[column * stride] = pair;
+            output[(size_t)rows[i - first] * stride] = pair;
         }
     }
 }
 
 KQ_INLINE void hand_over(const kq_hopper_args *args, int n, int block, float *sums, bool receive) {
     int32_t *flag = args->flags + (1 + block * KQ_PANEL_TILES + kq_warp_id());
-    kq_float_quad *kept = (kq_float_quad *)(args->handover + (size_t)block * KQ_HANDOVER_FLOATS) + kq_thread();
+    kq_float_quad *kept = (kq_float_quad *)(args->handover + (size_t)block * KQ_HANDOVER_FLOATS(n)) + kq_thread();
     if (receive) kq_await_flag(flag, 1);
     KQ_UNROLL
     for (int j = 0; j < KQ_MAX_SUMS; j += 4, kept += KQ_HOPPER_CONSUMERS) {
@@ -160,14 +180,15 @@ KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint3
                                     bundles + (weights_at(n) + warp * kq_tile_bytes(FORMAT, KQ_STEP)), codebooks,
                                     warp / 4};
             kq_barrier_wait(filled(index), (int)(count / stage_count(n) & 1));
-            if (FORMAT->family == KQ_FAMILY_WIDE) kq_wide_hopper_step(CODEC, n, &stage, sums);
-            else kq_narrow_hopper_step(CODEC, n, &stage, sums);
+            if (FORMAT->family == KQ_FAMILY_NARROW) kq_narrow_hopper_step(CODEC, n, &stage, sums);
+            else if (n == 2 * KQ_FEW_SUMS) kq_wide_warp_step(CODEC, &stage, sums);
+            else kq_wide_hopper_step(CODEC, n, &stage, sums);
             kq_barrier_arrive(emptied(index));
         }
         const kq_hopper_product *product = product_of(args, work.panel);
         const int tile = (work.panel - product->first_panel) * KQ_PANEL_TILES + warp;
         if (work.end_step < args->steps) hand_over(args, n, block, sums, false);
-        else finish(args, product, n, tile * KQ_TILE_ROWS + lane / 4 * 2, work.token + lane % 4 * 2, sums);
+        else finish(args, product, n, tile * KQ_TILE_ROWS + lane / 4 * 2, kq_job_at(&args->routing, work.job), sums);
     }
 }
 
@@ -176,21 +197,26 @@ KQ_INLINE void multiply(const kq_hopper_args *args, int n) {
         kq_copy_barrier_init(filled(kq_thread()), 2 + KQ_PANEL_TILES);
         kq_copy_barrier_init(emptied(kq_thread()), KQ_PANEL_TILES);
     }
-    const uint32_t *codebooks = kq_stage_codebooks(args->codebooks, FORMAT->codebook_first, FORMAT->codebook_entries,
-                                                   kq_shared() + BARRIER_BYTES);
+    const kq_gpu_codebooks wanted = {args->codebooks, FORMAT->codebook_first, FORMAT->codebook_entries};
+    const uint32_t *codebooks = kq_staged_codebooks(wanted, kq_shared() + BARRIER_BYTES);
+    kq_stage_codebooks(wanted, kq_shared() + BARRIER_BYTES);
+    if (kq_warp_id() == KQ_PANEL_TILES) kq_prefetch_upcoming(args->own_weights);
     kq_begin();
-    const int block = kq_take_ticket(args->flags, (int32_t *)emptied(MAX_STAGES));
+    int block = kq_block();
+    if (args->cuts) block = kq_take_ticket(args->flags, (int32_t *)emptied(MAX_STAGES));
+    else kq_sync_block();
     const int warp = kq_uniform(kq_warp_id());
     if (warp >= KQ_PANEL_TILES) {
-        kq_give_registers();
+        if (KQ_HOPPER_BLOCKS(n) == 1) kq_give_registers();
         if (warp == KQ_PANEL_TILES) produce(args, n, block);
     } else {
-        kq_take_registers();
+        if (KQ_HOPPER_BLOCKS(n) == 1) kq_take_registers();
         consume(args, n, block, codebooks);
     }
 }
 
-#define KERNEL(n) KQ_KERNEL(KQ_JOIN(kq_hopper_##n##_, KQ_FORMAT), kq_hopper_args, KQ_HOPPER_THREADS, 1)
+#define KERNEL(n) \
+    KQ_KERNEL(KQ_JOIN(kq_hopper_##n##_, KQ_FORMAT), kq_hopper_args, KQ_HOPPER_THREADS(n), KQ_HOPPER_BLOCKS(n))
 KERNEL(32) { multiply(args, 32); }
 KERNEL(64) { multiply(args, 64); }
 KERNEL(128) { multiply(args, 128); }

@@ -5,7 +5,7 @@
 #include "backend/gpu/kernels/planes.h"
 #include "format/activation.h"
 
-enum { KQ_MAX_SUMS = KQ_SHEET_ROWS / 2 };
+enum { KQ_MAX_SUMS = KQ_SHEET_ROWS / 2, KQ_FEW_SUMS = 32 / 2 };
 
 typedef struct {
     const uint8_t *bundles, *margin, *weights; /* in shared memory */
@@ -19,6 +19,20 @@ KQ_INLINE bool kq_takes_turns(const kq_format *format, int n) { return format->f
 
 /* Of the four floats that a lane reads for a pair of bundles, the one for sum j. */
 KQ_INLINE float kq_column_value(const kq_float_quad *four, int j) { return four->value[j / 4 % 2 * 2 + j % 2]; }
+
+KQ_INLINE void kq_add_wide_terms(const kq_format *format, int n, const kq_stage *stage, const kq_factors factors[2],
+                                 const float *dots, const float *min_sums, float *sums) {
+    kq_float_quad d;
+    KQ_UNROLL
+    for (int j = 0; j < KQ_MAX_SUMS; j++) {
+        if (j >= n / 2) break;
+        if (j % 8 == 0) d = ((const kq_float_quad *)stage->margin)[j / 2 + kq_lane_id() % 4];
+        const kq_factors own = factors[j / 2 % 2];
+        sums[j] += format->has_min
+                       ? kq_wide_term_with_min(own.d, own.dmin, kq_column_value(&d, j), dots[j], min_sums[j])
+                       : kq_term(own.d, kq_column_value(&d, j), dots[j]);
+    }
+}
 
 KQ_INLINE void kq_start_min_sums(int n, uint32_t bundles, const uint32_t mins[4], float *sums) {
     kq_wgmma_begin();
@@ -78,22 +92,65 @@ KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage 
         if (mins_wait) kq_wgmma_wait(0);
         kq_pin_floats(min_sums, count);
     }
-    kq_float_quad d;
+    kq_add_wide_terms(format, n, stage, factors, dots, min_sums, sums);
+}
+
+/* With so few tokens a warpgroup's products would mostly wait for each other, so each warp does its own. */
+KQ_INLINE void kq_wide_warp_step(const kq_codec *codec, const kq_stage *stage, float *sums) {
+    const kq_format *format = &codec->format;
+    const int lane = kq_lane_id();
+    int high_sums[KQ_FEW_SUMS] = {0}, low_sums[KQ_FEW_SUMS] = {0};
+    uint32_t mins[4];
+    kq_decoded decoded[2];
     KQ_UNROLL
-    for (int j = 0; j < KQ_MAX_SUMS; j++) {
-        if (j >= count) break;
-        if (j % 8 == 0) d = ((const kq_float_quad *)stage->margin)[j / 2 + lane % 4];
-        const kq_factors own = factors[j / 2 % 2];
-        sums[j] += format->has_min
-                       ? kq_wide_term_with_min(own.d, own.dmin, kq_column_value(&d, j), dots[j], min_sums[j])
-                       : kq_term(own.d, kq_column_value(&d, j), dots[j]);
+    for (int k = 0; k < 8; k += 2) {
+        if (k % 4 == 0) kq_decode_wide(codec, stage->weights, stage->codebooks, lane, k / 4, decoded);
+        if (k % 4 == 0 && format->has_min) kq_min_operands(decoded, mins + k / 2);
+        uint32_t high[2][4], low[2][4];
+        kq_split_planes(format, decoded, k % 4, high[0], low[0]);
+        kq_split_planes(format, decoded, k % 4 + 1, high[1], low[1]);
+        KQ_UNROLL
+        for (int j = 0; j < KQ_FEW_SUMS; j += 4) {
+            const kq_quad codes =
+                kq_load_operands(stage->bundles + (j / 4 * KQ_BUNDLE_BYTES + 2 * k * KQ_CORE_MATRIX_BYTES));
+            KQ_UNROLL
+            for (size_t i = 0; i < 2; i++) {
+                if (kq_has_high_plane(format))
+                    kq_mma(high_sums + j, high[i], kq_high_plane_signed(format), codes.word + 2 * i, true);
+                kq_mma(low_sums + j, low[i], kq_low_plane_signed(format), codes.word + 2 * i, true);
+            }
+        }
     }
+    float min_sums[KQ_FEW_SUMS] = {0}, dots[KQ_FEW_SUMS];
+    KQ_UNROLL
+    for (int j = 0; j < KQ_FEW_SUMS; j++) {
+        const uint32_t *code_sums =
+            (const uint32_t *)(stage->bundles + (j / 4 * KQ_BUNDLE_BYTES + KQ_BUNDLE_CODES)) + lane;
+        const uint32_t b[2] = {code_sums[0], code_sums[KQ_WARP]};
+        if (j % 4 == 0 && format->has_min) kq_mma_whole_f16(min_sums + j, mins, b);
+        dots[j] = (float)kq_join_planes(format, high_sums[j], low_sums[j]);
+    }
+    const kq_factors factors[2] = {kq_wide_factors(codec, stage->weights, lane / 4 * 2),
+                                   kq_wide_factors(codec, stage->weights, lane / 4 * 2 + 1)};
+    kq_add_wide_terms(format, 2 * KQ_FEW_SUMS, stage, factors, dots, min_sums, sums);
 }
 
 KQ_INLINE void kq_start_narrow_term(const kq_format *format, int n, const kq_stage *stage, const uint32_t *code,
                                     int group, int part, int *dots) {
     uint32_t a[4];
     kq_narrow_operand(format, code, part, a);
+    if (n == 2 * KQ_FEW_SUMS) {
+        KQ_UNROLL
+        for (int j = 0; j < KQ_FEW_SUMS; j += 4) {
+            const uint32_t *codes =
+                (const uint32_t *)(stage->bundles + (j / 4 * KQ_BUNDLE_BYTES + 2 * group * KQ_CORE_MATRIX_BYTES)) +
+                kq_lane_id();
+            const uint32_t b[2] = {codes[0], codes[KQ_WARP]};
+            dots[j] = dots[j + 1] = dots[j + 2] = dots[j + 3] = 0;
+            kq_mma(dots + j, a, true, b, true);
+        }
+        return;
+    }
     kq_pin(a, 4);
     kq_wgmma_begin();
     kq_wgmma(dots, n, a, true, kq_operand(kq_shared_address(stage->bundles), KQ_BUNDLE_BYTES, group), true, false);
@@ -138,7 +195,7 @@ KQ_INLINE void kq_narrow_hopper_step(const kq_codec *codec, int n, const kq_stag
                                  dots[term % 2]);
         }
         if (term == 0) continue;
-        kq_wgmma_wait(term < terms);
+        if (n > 2 * KQ_FEW_SUMS) kq_wgmma_wait(term < terms);
         kq_add_narrow_term(codec, n, stage, (term - 1) / parts, (term - 1) % parts, dots[(term - 1) % 2], sums);
     }
 }

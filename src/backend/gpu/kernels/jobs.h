@@ -6,20 +6,19 @@
 #include "base/exact.h"
 
 /* -1 for an id out of range. */
-KQ_INLINE int kq_expert_of(const kq_gpu_routing *routing, int row) {
-    const int id = routing->ids[row / routing->slots * routing->stride + row % routing->slots];
+KQ_INLINE int kq_checked_expert(const kq_gpu_routing *routing, int id) {
     return (unsigned)id < (unsigned)routing->experts ? id : -1;
 }
 
-KQ_INLINE int kq_job_count(const kq_gpu_routing *routing) {
-    return routing->order ? *routing->job_count : KQ_DIVIDE_UP(routing->rows, routing->job_rows);
+/* `unsorted` is the count if the rows are taken as they come. */
+KQ_INLINE int kq_job_count(const kq_gpu_routing *routing, int unsorted) {
+    return routing->order ? *routing->job_count : unsorted;
 }
 
 KQ_INLINE kq_gpu_job kq_job_at(const kq_gpu_routing *routing, int index) {
     if (routing->order) return routing->jobs[index];
     const int first = index * routing->job_rows;
-    const kq_gpu_job job = {routing->ids ? kq_expert_of(routing, first) : 0, first,
-                            KQ_MIN(routing->job_rows, routing->rows - first)};
+    const kq_gpu_job job = {0, first, KQ_MIN(routing->job_rows, routing->rows - first)};
     return job;
 }
 
@@ -30,15 +29,14 @@ KQ_INLINE int kq_output_row(const kq_gpu_routing *routing, kq_gpu_job job, int i
 }
 
 KQ_INLINE int kq_input_row(const kq_gpu_routing *routing, kq_gpu_job job, int index) {
-    const int row = kq_output_row(routing, job, index);
-    return routing->input_divisor == 1 ? row : row / routing->input_divisor;
+    const int at = job.first + KQ_MIN(index, job.count - 1);
+    return routing->order ? routing->order[routing->rows + at] : at;
 }
 
 KQ_INLINE int kq_product_of(const kq_matmul_args *args, int unit) {
     int product = 0;
     KQ_UNROLL
-    for (int i = 1; i < KQ_GPU_PRODUCTS; i++)
-        product += i < args->product_count && unit >= args->products[i].first_unit;
+    for (int i = 1; i < KQ_GPU_PRODUCTS; i++) product += unit >= args->products[i].first_unit;
     return product;
 }
 
@@ -47,40 +45,70 @@ KQ_INLINE const uint8_t *kq_tile_of(const kq_gpu_matrix *matrix, kq_gpu_job job,
     return matrix->data + KQ_MAX(job.expert, 0) * matrix->expert_bytes + (size_t)tile * matrix->tile_bytes;
 }
 
-KQ_INLINE int kq_step_slabs(int columns, int step) {
-    return KQ_MIN(KQ_STEP_SLABS, KQ_DIVIDE_UP(columns, KQ_SLAB) - step * KQ_STEP_SLABS);
+KQ_INLINE int kq_step_slabs(const kq_gpu_input *input, int step) {
+    return KQ_MIN(KQ_STEP_SLABS, input->slabs - step * KQ_STEP_SLABS);
 }
 
-/* The bytes of a step that go through shared memory. The last step of a narrow tile may be short. */
-KQ_INLINE int kq_staged_bytes(const kq_gpu_matrix *matrix, int step) {
+/* The last step of a tile may be short. */
+KQ_INLINE int kq_step_bytes(const kq_gpu_matrix *matrix, int step) {
     return KQ_MIN(matrix->step_bytes, matrix->tile_bytes - step * matrix->step_bytes);
 }
 
-KQ_INLINE void kq_finish(const kq_matmul_args *args, const kq_gpu_product *product, kq_gpu_job job, int index, int row,
-                         float result, float gate) {
-    if (index >= job.count || row >= product->rows) return;
-    float *output = kq_row(product->output, (size_t)kq_output_row(&args->routing, job, index)) + row;
-    if (product->bias) result += product->bias[row];
-    if (product->side[1].data) result = kq_silu(gate) * result;
-    if (product->add) result = *output + result;
-    if (job.expert < 0 && args->routing.bad_id) *args->routing.bad_id = 1;
-    *output = job.expert < 0 ? kq_float_of(KQ_NAN_BITS) : result;
+KQ_INLINE float kq_bad_result(const kq_gpu_routing *routing) {
+    if (routing->bad_id) *routing->bad_id = 1;
+    return kq_float_of(KQ_NAN_BITS);
 }
 
-/* The same for a lane's share of a tensor core's result. */
-KQ_INLINE void kq_finish_group(const kq_matmul_args *args, const kq_gpu_product *product, kq_gpu_job job, int group,
-                               int tile, const float result[4], const float gate[4]) {
-    const int lane = kq_lane_id();
+/* Where a lane's share of a tensor core's result goes, and what is added to it. */
+typedef struct {
+    float *output[2]; /* of its two tokens; NULL past the job */
+    int rows;         /* of its two that exist */
+    float bias[2], old[4];
+} kq_group_ending;
+
+KQ_INLINE kq_group_ending kq_plan_group(const kq_matmul_args *args, const kq_gpu_product *product, kq_gpu_job job,
+                                        int group, int tile) {
+    const int row = tile * KQ_TILE_ROWS + kq_lane_id() / 4 * 2, index = group * KQ_TOKEN_GROUP + kq_lane_id() % 4 * 2;
+    kq_group_ending ends = {{NULL, NULL}, product->rows - row, {0, 0}, {0, 0, 0, 0}};
+    KQ_UNROLL
+    for (int i = 0; i < 2; i++) {
+        float *output = kq_row(product->output, (size_t)kq_output_row(&args->routing, job, index + i)) + row;
+        ends.output[i] = index + i < job.count ? output : NULL;
+        if (product->bias && i < ends.rows) ends.bias[i] = product->bias[row + i];
+    }
     KQ_UNROLL
     for (int i = 0; i < 4; i++)
-        kq_finish(args, product, job, group * KQ_TOKEN_GROUP + lane % 4 * 2 + i % 2,
-                  tile * KQ_TILE_ROWS + lane / 4 * 2 + i / 2, result[i], gate[i]);
+        if (product->add && ends.output[i % 2] && i / 2 < ends.rows) ends.old[i] = ends.output[i % 2][i / 2];
+    return ends;
 }
 
-/* Copies the codebooks in use to shared memory, and returns where all of them would start. The block must synchronize
- * before it decodes. */
-KQ_INLINE const uint32_t *kq_stage_codebooks(const uint32_t *codebooks, int first, int words, uint8_t *shared) {
-    for (int i = kq_thread(); i < words / 4; i += kq_threads())
-        ((kq_quad *)shared)[i] = ((const kq_quad *)(codebooks + first))[i];
-    return (const uint32_t *)shared - first;
+/* A sum is never -0, so a bias of zero changes nothing. */
+KQ_INLINE void kq_finish_group(const kq_matmul_args *args, const kq_gpu_product *product, kq_gpu_job job,
+                               const kq_group_ending *ends, kq_float_quad results, kq_float_quad gates) {
+    float *result = results.value;
+    if (product->side[1].data) {
+        KQ_UNROLL
+        for (int i = 0; i < 4; i++) result[i] = kq_silu(gates.value[i]) * result[i];
+    } else {
+        KQ_UNROLL
+        for (int i = 0; i < 4; i++) result[i] += ends->bias[i / 2];
+    }
+    const float bad = job.expert < 0 ? kq_bad_result(&args->routing) : 0;
+    KQ_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const float value = job.expert < 0 ? bad : product->add ? ends->old[i] + result[i] : result[i];
+        if (ends->output[i % 2] && i / 2 < ends->rows) ends->output[i % 2][i / 2] = value;
+    }
+}
+
+/* The block must synchronize before it decodes. */
+KQ_INLINE void kq_stage_codebooks(kq_gpu_codebooks codebooks, uint8_t *shared) {
+    KQ_NO_UNROLL
+    for (int i = kq_thread(); i < codebooks.words / 4; i += kq_threads())
+        ((kq_quad *)shared)[i] = ((const kq_quad *)(codebooks.all + codebooks.first))[i];
+}
+
+/* Where all the codebooks would start. */
+KQ_INLINE const uint32_t *kq_staged_codebooks(kq_gpu_codebooks codebooks, const uint8_t *shared) {
+    return (const uint32_t *)shared - codebooks.first;
 }

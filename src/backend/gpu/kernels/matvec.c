@@ -1,61 +1,173 @@
-/* Products of one token. Each block normalizes and quantizes the input for itself, while its weights arrive. */
-#define KQ_TERM_FLOATS KQ_TILE_ROWS
-
+/* Products of one token.
+ *
+ * A block works on one matrix, and takes every blocks-th tile of it; with a gate, half of its warps take that. It
+ * normalizes and quantizes the input for itself while its weights arrive. The warps compute the terms of the tiles'
+ * steps in any order, and each half-warp then adds up one tile's in the file's.
+ *
+ * For all but the largest matrices, the time goes on the chain of instructions from the input's arrival to the last
+ * store, where a branch costs as much as ten others. So each format has a straight copy of that whole chain. */
 #include "backend/gpu/kernels/activations.h"
-#include "backend/gpu/kernels/split.h"
+#include "backend/gpu/kernels/jobs.h"
+#include "backend/gpu/kernels/ring.h"
 #include "backend/gpu/kernels/vector_step.h"
 
-KQ_INLINE const uint8_t *record_of(const kq_matmul_args *args, int family, int index) {
-    return kq_shared() + (args->records_at[family] + index * kq_record_bytes(family));
+/* A step of the block's tile-th tile. */
+typedef struct {
+    int tile, step;
+    const uint8_t *weights;
+} cursor;
+
+typedef struct {
+    const kq_matvec_args *args;
+    const kq_matvec_share *share;
+    const kq_gpu_matrix *matrix; /* the warp's */
+    int tiles, side;
+    cursor next, fetched;
+    kq_ring ring;
+    kq_row_work input;
+    kq_first_steps norm;
+
+    /* What the thread adds up and stores in the first round. */
+    const float *area;
+    float *output;
+    int row, terms;
+    bool bad_expert;
+} block_work;
+
+KQ_INLINE void advance(const block_work *work, cursor *at) {
+    const kq_matvec_share *share = work->share;
+    const bool wraps = at->step + share->step_advance >= work->input.steps;
+    at->step += share->step_advance - (wraps ? work->input.steps : 0);
+    at->tile += share->tile_advance + wraps;
+    at->weights += share->byte_advance[work->side][wraps];
 }
 
-KQ_INLINE void quantized_step(const kq_codec *codec, const kq_matmul_args *args, const kq_item *item, int index,
-                              const uint32_t *codebooks) {
-    const uint8_t *record = record_of(args, codec->format.family, index);
-    if (codec->format.family == KQ_FAMILY_WIDE)
-        kq_wide_vector_step(codec, item->staged, codebooks, record, item->terms);
-    else kq_narrow_vector_step(codec, item->staged, item->slabs, record, item->terms);
+/* Floats are too large for a slot, and come only as far as the L2 cache. */
+KQ_INLINE void fetch(block_work *work, int slot, bool staged, int bytes) {
+    if (!KQ_STAGES(work->ring.depth) || work->fetched.tile >= work->tiles) return;
+    if (staged) kq_ring_fill(&work->ring, slot, work->fetched.weights, bytes, true);
+    else if (kq_lane_id() == 0) kq_prefetch(work->fetched.weights, bytes);
+    advance(work, &work->fetched);
 }
 
-KQ_INLINE void compute_item(const kq_matmul_args *args, const kq_round *round, const kq_item *item,
-                            const uint32_t *codebooks) {
-    int index = item->step;
-    if (args->input.rows > 1) index += kq_shuffle_int(round->job.first, item->owner) * args->input.steps;
-#define KQ_FORMAT_CASE(codec) quantized_step(codec, args, item, index, codebooks)
-#define KQ_FLOAT_CASE(element)                                                                             \
-    kq_float_vector_step(element, kq_shuffle_pointer(round->source, item->index), item->step, item->slabs, \
-                         record_of(args, KQ_FAMILY_FLOAT, index), item->terms)
-    KQ_SWITCH_FORMAT(item->matrix->format)
+KQ_INLINE void begin(const kq_matvec_args *args, block_work *work) {
+    int index = 0, job = 0;
+    KQ_UNROLL
+    for (int i = 1; i < KQ_GPU_PRODUCTS; i++) index += kq_block() >= args->shares[i].first_block;
+    const kq_matvec_share *share = &args->shares[index];
+    const kq_gpu_product *product = &share->product;
+    int block = kq_block() - share->first_block, expert = 0;
+    if (args->routing.ids) {
+        job = (int)((unsigned)block / (unsigned)share->blocks), block -= job * share->blocks;
+        if (args->awaits_routing) kq_await_previous();
+        expert = kq_uniform(kq_checked_expert(&args->routing, args->routing.ids[job]));
+    }
+    const int warp = kq_uniform(kq_warp_id()), member = warp >> share->paired, steps = args->input.steps;
+    work->args = args, work->share = share;
+    work->side = warp & share->paired;
+    work->matrix = &product->side[work->side];
+    work->tiles = share->block_tiles - (block >= share->fuller_blocks);
+    work->bad_expert = expert < 0;
+    work->input = kq_row_work_of(&args->input, args->input.rows > 1 ? job : 0, true);
+    work->norm = kq_first_norm(&args->input, true);
+
+    const int tile = member * args->step_reciprocal >> 16, step = member - tile * steps;
+    const kq_gpu_job routed = {expert, 0, 0};
+    const cursor first = {tile, step,
+                          kq_tile_of(work->matrix, routed, block + tile * share->blocks) +
+                              (size_t)(step * work->matrix->step_bytes)};
+    work->next = work->fetched = first;
+    work->ring = kq_ring_open(args->ring_at, share->ring_depth, share->slot_bytes);
+    KQ_NO_UNROLL
+    for (int slot = 0; slot < share->ring_depth; slot++)
+        fetch(work, slot, work->matrix->family != KQ_FAMILY_FLOAT, kq_step_bytes(work->matrix, work->fetched.step));
+    if (warp == 0) kq_prefetch_upcoming(args->upcoming);
+    kq_stage_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES);
+
+    const int area = kq_thread() / KQ_TILE_ROWS, gate = area & share->paired, own = area >> share->paired;
+    work->area =
+        (const float *)(kq_shared() + (share->terms_at + area * share->area_bytes)) + kq_thread() % KQ_TILE_ROWS;
+    work->terms = own < share->round_tiles
+                      ? (int)((unsigned)args->input.slabs * product->side[gate].step_terms / KQ_STEP_SLABS)
+                      : 0;
+    work->row = work->terms && !gate ? (block + own * share->blocks) * KQ_TILE_ROWS + kq_thread() % KQ_TILE_ROWS
+                                     : product->rows;
+    work->output = kq_row(product->output, (size_t)job);
 }
 
-/* Each half of a warp adds up one tile: a weight's and its gate's, or two units. */
-KQ_INLINE void finish_round(const kq_matmul_args *args, const kq_round *round) {
-    const int row = kq_lane_id() % KQ_TILE_ROWS;
-    for (int pair = 2 * kq_warp_id(); pair < round->tiles; pair += 2 * kq_warps()) {
-        const int wanted = pair + kq_lane_id() / KQ_TILE_ROWS, tile = KQ_MIN(wanted, round->tiles - 1);
-        const int matrix = kq_shuffle_int(round->matrix, tile),
-                  first_row = kq_shuffle_int(round->tile, tile) * KQ_TILE_ROWS;
-        const kq_gpu_job job = kq_job_of_tile(round, tile);
-        float *area = kq_terms_at(args, kq_shuffle_int(round->area, tile)) + row;
-        const int terms = wanted == tile ? kq_round_terms(args, round, kq_matrix_at(args, matrix)) : 0;
-        float sum = round->first_step && terms ? *area : 0;
-        KQ_UNROLL_BY(4)
-        for (size_t term = 1; term <= (size_t)terms; term++) sum += area[term * KQ_TERM_FLOATS];
-        const float gate = kq_swap_float(sum, KQ_TILE_ROWS);
-        if (!terms) continue;
-        if (!kq_round_is_last(args, round)) *area = sum;
-        else if (matrix % 2 == 0) kq_finish(args, &args->products[matrix / 2], job, 0, first_row + row, sum, gate);
+KQ_INLINE void multiply_step(kq_family family, const kq_codec *codec, kq_element element, block_work *work,
+                             int first_tile) {
+    const kq_matvec_args *args = work->args;
+
+    const bool staged = family != KQ_FAMILY_FLOAT;
+    const int step = work->next.step, slabs = kq_step_slabs(&args->input, step);
+    const int area = ((work->next.tile - first_tile) << work->share->paired) + work->side;
+    const int step_terms = staged ? kq_step_terms(&codec->format) : KQ_STEP_SLABS;
+    float *terms = (float *)(kq_shared() + (work->share->terms_at + area * work->share->area_bytes)) +
+                   (size_t)(step * step_terms * KQ_TILE_ROWS);
+    const uint8_t *record = kq_shared() + (args->records_at + step * kq_record_bytes(family));
+    const int slot = staged ? kq_ring_read(&work->ring) : 0;
+    const uint8_t *weights =
+        staged && KQ_STAGES(work->ring.depth) ? kq_ring_slot(&work->ring, slot) : work->next.weights;
+    if (family == KQ_FAMILY_WIDE)
+        kq_wide_vector_step(codec, weights, kq_staged_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES),
+                            record, terms);
+    else if (family == KQ_FAMILY_NARROW) kq_narrow_vector_step(codec, weights, slabs, record, terms);
+    else kq_float_vector_step(element, weights, slabs, record, terms);
+    fetch(work, slot, staged,
+          family == KQ_FAMILY_WIDE ? kq_tile_bytes(&codec->format, KQ_STEP)
+                                   : kq_step_bytes(work->matrix, work->fetched.step));
+    advance(work, &work->next);
+}
+
+/* A sum is never -0, so adding zero for a missing term or bias changes nothing. */
+KQ_INLINE void finish(const block_work *work, float bias, float old) {
+    enum { AT_ONCE = 8 };
+    const kq_gpu_product *product = &work->share->product;
+    float sum = 0;
+    int first = 0;
+    KQ_NO_UNROLL
+    do {
+        KQ_UNROLL
+        for (int i = 0; i < AT_ONCE; i++)
+            sum += first + i < work->terms ? work->area[(size_t)(first + i) * KQ_TILE_ROWS] : 0;
+    } while ((first += AT_ONCE) < work->terms);
+    float result = sum + bias;
+    if (work->share->paired) result = kq_silu(kq_swap_float(sum, KQ_TILE_ROWS)) * result;
+    result = product->add ? old + result : result;
+    if (work->row < product->rows) work->output[work->row] = work->bad_expert ? kq_float_of(KQ_NAN_BITS) : result;
+}
+
+/* `codec` is NULL for floats. */
+KQ_INLINE void multiply(kq_family family, const kq_codec *codec, kq_element element, block_work *work) {
+    const kq_matvec_args *args = work->args;
+    const kq_gpu_product *product = &work->share->product;
+
+    uint8_t *records = kq_shared() + args->records_at;
+    const kq_activation_forms forms = {KQ_RECORD_FORM(family), {records, records, records}, {NULL}, false, NULL, 0};
+    kq_await_previous();
+    kq_release_next();
+    kq_quantize_row(&args->input, &work->input, 0, &forms, (float *)(kq_shared() + args->squares_at), work->norm);
+    KQ_NO_UNROLL
+    for (int first = 0; first < work->tiles; first += work->share->round_tiles) {
+        const bool stores = work->row < product->rows;
+        const float bias = stores && product->bias ? product->bias[work->row] : 0;
+        const float old = stores && product->add ? work->output[work->row] : 0;
+        const int end = KQ_MIN(first + work->share->round_tiles, work->tiles);
+        kq_sync_block();
+        KQ_NO_UNROLL
+        while (work->next.tile < end) multiply_step(family, codec, element, work, first);
+        kq_sync_block();
+        if (kq_uniform(work->terms)) finish(work, bias, old);
+        work->row += stores ? work->share->round_tiles * work->share->blocks * KQ_TILE_ROWS : 0;
     }
 }
 
-KQ_KERNEL(kq_matvec, kq_matmul_args, KQ_SPLIT_THREADS, 2) {
-    const kq_eight norm = kq_first_norm(&args->input);
-    kq_split_state state;
-    kq_split_begin(args, &state);
-    kq_activation_forms forms = {{NULL}, {NULL}, false};
-    KQ_UNROLL
-    for (int family = 0; family < KQ_FAMILIES; family++)
-        if (args->records_at[family]) forms.records[family] = kq_shared() + args->records_at[family];
-    kq_quantize_rows(&args->input, 0, args->input.rows, &forms, kq_terms_at(args, 0), norm);
-    kq_split_run(args, &state);
+KQ_KERNEL(kq_matvec, kq_matvec_args, KQ_SPLIT_THREADS, 2) {
+    block_work work;
+    begin(args, &work);
+#define KQ_FORMAT_CASE(codec) multiply((codec)->format.family, codec, KQ_F32, &work)
+#define KQ_FLOAT_CASE(element) multiply(KQ_FAMILY_FLOAT, NULL, element, &work)
+    KQ_SWITCH_FORMAT(work.matrix->format)
+    if (work.bad_expert) kq_bad_result(&args->routing);
 }

@@ -25,7 +25,13 @@ KQ_KERNEL(kq_measure_products, kq_measure_args, KQ_MEASURE_THREADS, 1) {
     for (int i = 0; i < KQ_MEASURE_CHAINS; i++) sums[i][0] = i;
     for (size_t round = 0; round < args->count; round++) {
         KQ_UNROLL
-        for (int i = 0; i < KQ_MEASURE_CHAINS; i++) kq_mma(sums[i], a, true, a + i % 2, true);
+        for (int i = 0; i < KQ_MEASURE_CHAINS; i++) {
+            uint32_t b[2] = {a[i % 2], a[i % 2 + 1]};
+#ifdef __HIP__
+            asm volatile("" : "+v"(b[0]), "+v"(b[1])); /* or the chains would share their products */
+#endif
+            kq_mma(sums[i], a, true, b, true);
+        }
     }
     KQ_UNROLL
     for (int i = 0; i < 4 * KQ_MEASURE_CHAINS; i++) mixed ^= sums[i / 4][i % 4];

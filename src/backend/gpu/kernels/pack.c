@@ -8,8 +8,23 @@ typedef struct {
     int lane, step, columns;
 } pack_place;
 
-KQ_INLINE void store_word(uint8_t *planes, int index, int count, int lane, uint32_t word) {
-    *(uint32_t *)(planes + kq_plane_offset(4 * index, 4 * count, 16, lane)) = word;
+/* These choose among values, not addresses, so that their arrays stay in registers. */
+KQ_INLINE uint32_t choose_word(const uint32_t *words, int count, int index) {
+    uint32_t word = 0;
+    KQ_UNROLL
+    for (int i = 0; i < 8; i++)
+        if (i < count) word |= words[i] & -(uint32_t)(index == i);
+    return word;
+}
+
+KQ_INLINE const uint8_t *choose_row(const pack_place *place, int row) {
+    const uint8_t *first = place->row[0], *second = place->row[1];
+    return row ? second : first;
+}
+
+KQ_INLINE void store_word(const kq_codec *codec, uint8_t *planes, int index, int count, int lane, uint32_t word) {
+    *(uint32_t *)(planes + kq_plane_offset(4 * index, 4 * count, 16, lane)) =
+        codec->looks_up ? kq_order_nibbles(word) : word;
 }
 
 KQ_INLINE void store_head(uint8_t *address, uint32_t head, int bytes) {
@@ -36,13 +51,13 @@ KQ_INLINE void pack_wide(const kq_codec *codec, const pack_place *place, uint8_t
     for (int part = 0; part < 4; part++) {
         const int row = part % 2, half = part / 2;
         kq_split split;
-        const uint32_t head = split_group(codec, row ? place->row[1] : place->row[0],
-                                          8 * place->step + lane % 4 * 2 + half, place->columns, &split);
+        const uint32_t head =
+            split_group(codec, choose_row(place, row), 8 * place->step + lane % 4 * 2 + half, place->columns, &split);
         KQ_UNROLL
         for (int i = 0; i < 6; i++)
             if (i < format->words)
-                store_word(chunk + half * kq_wide_aux_at(format) / 2, row * format->words + i, 2 * format->words, lane,
-                           split.word[i]);
+                store_word(codec, chunk + half * kq_wide_aux_at(format) / 2, row * format->words + i, 2 * format->words,
+                           lane, split.word[i]);
         pending |= (uint64_t)split.aux << pending_bits;
         KQ_NO_UNROLL
         for (pending_bits += format->aux_bits; pending_bits >= 8; pending_bits -= 8, pending >>= 8)
@@ -56,23 +71,25 @@ KQ_INLINE void pack_wide(const kq_codec *codec, const pack_place *place, uint8_t
 KQ_INLINE void pack_narrow(const kq_codec *codec, const pack_place *place, uint8_t *step, int slab) {
     const kq_format *format = &codec->format;
     const int lane = place->lane, t = lane % 4;
-    uint32_t mine[8], words[8];
+    uint32_t mine[8] = {0}, words[8];
     KQ_NO_UNROLL
     for (int part = 0; part < 4; part++) {
         const int row = part % 2, group = 2 * slab + part / 2;
         kq_split split;
         uint32_t code[8];
         const uint32_t head =
-            split_group(codec, row ? place->row[1] : place->row[0], 8 * place->step + group, place->columns, &split);
+            split_group(codec, choose_row(place, row), 8 * place->step + group, place->columns, &split);
         kq_unpack_codes(split.word, format->words, code);
-        mine[part / 2 * 4 + row] = code[t];
-        mine[part / 2 * 4 + row + 2] = code[4 + t];
+        KQ_UNROLL
+        for (int i = 0; i < 8; i++)
+            mine[i] |= choose_word(code + i / 2 % 2 * 4, 4, t) & -(uint32_t)(i / 4 * 2 + i % 2 == part);
         if (t == 0) store_head(step + kq_narrow_head_at(format, group, lane / 2 + row), head, format->head_bytes);
     }
     kq_pack_codes(mine, format->words, words);
     KQ_UNROLL
     for (int i = 0; i < 8; i++)
-        if (i < format->words) store_word(step + kq_narrow_words_at(format, slab), i, format->words, lane, words[i]);
+        if (i < format->words)
+            store_word(codec, step + kq_narrow_words_at(format, slab), i, format->words, lane, words[i]);
 }
 
 KQ_INLINE void pack_quantized(const kq_codec *codec, const pack_place *place) {
@@ -90,7 +107,7 @@ KQ_INLINE void pack_floats(kq_element element, const pack_place *place) {
     const int first = place->step * KQ_STEP + place->lane % 4 * KQ_SLAB, size = kq_element_bytes(element) / 2;
     if (first >= place->columns) return;
     for (int row = 0; row < 2; row++) {
-        const uint16_t *source = (const uint16_t *)(row ? place->row[1] : place->row[0]);
+        const uint16_t *source = (const uint16_t *)choose_row(place, row);
         for (int at = first * size; at < (first + KQ_SLAB) * size; at++)
             ((uint16_t *)(place->tile + kq_piece_at(at / 8, place->lane / 4 * 2 + row)))[at % 8] =
                 source && at < place->columns * size ? source[at] : 0;
@@ -123,20 +140,13 @@ typedef struct {
     kq_factors factors;
 } four_weights;
 
-KQ_INLINE uint32_t choose_word(const uint32_t words[8], int index) {
-    uint32_t word = words[0];
-    KQ_UNROLL
-    for (int i = 1; i < 8; i++) word = index == i ? words[i] : word;
-    return word;
-}
-
 KQ_INLINE four_weights read_four(const kq_codec *codec, const uint8_t *step, const uint32_t *codebooks, int row,
                                  int word) {
     const kq_format *format = &codec->format;
     if (format->family == KQ_FAMILY_NARROW) {
         uint32_t code[8];
         kq_decode_narrow(codec, step, row / 2 * 4 + word % 4, word / 16, code);
-        const four_weights four = {choose_word(code, word / 4 % 4 * 2 + row % 2) ^ KQ_EACH_BYTE(128), 128, 1,
+        const four_weights four = {choose_word(code, 8, word / 4 % 4 * 2 + row % 2) ^ KQ_EACH_BYTE(128), 128, 1,
                                    format->has_min, kq_narrow_factors(codec, step, word / 8, word / 4 % 2, row)};
         return four;
     }
@@ -149,14 +159,14 @@ KQ_INLINE four_weights read_four(const kq_codec *codec, const uint8_t *step, con
             packed.word[i] =
                 *(const uint32_t *)(step + half * kq_wide_aux_at(format) / 2 +
                                     kq_plane_offset(4 * (row % 2 * format->words + i), 8 * format->words, 16, lane));
-    uint32_t aux[8] = {0};
+    uint32_t aux[4];
     KQ_UNROLL
     for (int part = 0; part < 4; part++) aux[part] = kq_load_aux(format, step, lane, part);
-    packed.aux = choose_word(aux, 2 * half + row % 2);
+    packed.aux = choose_word(aux, 4, 2 * half + row % 2);
     codec->decode(&packed, codebooks + format->codebook_first, &decoded);
-    const four_weights four = {choose_word(decoded.code, word % 8), format->offset,
-                               second ? decoded.scale[1] : decoded.scale[0],
-                               (int)(second ? decoded.min[1] : decoded.min[0]), kq_wide_factors(codec, step, row)};
+    const four_weights four = {choose_word(decoded.code, 8, word % 8), format->offset,
+                               (int)choose_word((const uint32_t *)decoded.scale, 2, second),
+                               (int)choose_word(decoded.min, 2, second), kq_wide_factors(codec, step, row)};
     return four;
 }
 

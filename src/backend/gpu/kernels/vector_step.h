@@ -85,14 +85,14 @@ KQ_INLINE void kq_narrow_vector_step(const kq_codec *codec, const uint8_t *step,
     }
 }
 
-/* Lane t of a quad takes slab t. The weights are in global memory. */
-KQ_INLINE void kq_float_vector_step(kq_element element, const uint8_t *tile, int step, int slabs, const uint8_t *record,
+/* Each eight lanes take a slab, so that they read whole cache lines. The weights are in global memory. */
+KQ_INLINE void kq_float_vector_step(kq_element element, const uint8_t *tile, int slabs, const uint8_t *record,
                                     float *terms) {
     enum { AT_ONCE = 4 };
-    const int slab = kq_lane_id() % 4, row = kq_lane_id() / 4 * 2, columns = kq_piece_columns(element);
+    const int slab = kq_lane_id() / 8, row = kq_lane_id() % 8 * 2, columns = kq_piece_columns(element);
     if (slab >= slabs) return;
     const kq_float_quad *x = (const kq_float_quad *)record + slab * KQ_SLAB / 4;
-    tile += kq_piece_at((step * KQ_STEP + slab * KQ_SLAB) / columns, row);
+    tile += kq_piece_at(slab * KQ_SLAB / columns, row);
     kq_float_pair sums = {{0, 0}};
     KQ_NO_UNROLL
     for (int first = 0; first < KQ_SLAB / columns; first += AT_ONCE) {

@@ -1,0 +1,101 @@
+/* Launching the one-token kernel: how the blocks share out the products, and divide their shared memory. */
+#include <limits.h>
+
+#include "backend/gpu/matrices.h"
+
+enum { MOST_WARPS = KQ_SPLIT_THREADS / KQ_WARP, TERM_BYTES = KQ_TILE_ROWS * sizeof(float), MOST_DEPTH = 4 };
+
+static int count_tiles(const kq_gpu_product *product) { return KQ_DIVIDE_UP(product->rows, KQ_TILE_ROWS); }
+
+static int64_t block_bytes(const kq_matvec_share *share) {
+    const kq_gpu_matrix *side = share->product.side;
+    return (int64_t)KQ_DIVIDE_UP(count_tiles(&share->product), share->blocks) *
+           (side[0].tile_bytes + side[1].tile_bytes);
+}
+
+/* Gives each further block to the product whose blocks have the most to read. Returns how many are used. */
+static int share_out(kq_matvec_args *args, int count, int blocks) {
+    for (int given = count; given < blocks; given++) {
+        kq_matvec_share *busiest = NULL;
+        for (kq_matvec_share *share = args->shares; share < args->shares + count; share++)
+            if (share->blocks < count_tiles(&share->product) && (!busiest || block_bytes(share) > block_bytes(busiest)))
+                busiest = share;
+        if (busiest) busiest->blocks++;
+    }
+    int used = 0;
+    for (kq_matvec_share *share = args->shares; share < args->shares + count; used += share++->blocks) {
+        const int tiles = count_tiles(&share->product);
+        share->block_tiles = KQ_DIVIDE_UP(tiles, share->blocks);
+        if (tune("KQ_EVEN", 1)) share->blocks = KQ_DIVIDE_UP(tiles, share->block_tiles);
+        share->fuller_blocks = tiles - (share->block_tiles - 1) * share->blocks;
+        share->first_block = used;
+    }
+    return used;
+}
+
+/* Returns the shared memory that a block of this share takes, or INT_MAX if it cannot fit. */
+static int plan_share(const kq_gpu *gpu, const kq_matvec_args *args, kq_matvec_share *share, int warps) {
+    const kq_gpu_matrix *side = share->product.side;
+    const int steps = args->input.steps, team = warps >> share->paired, room = gpu->shared_bytes - args->ring_at;
+    share->tile_advance = team / steps;
+    share->step_advance = team % steps;
+    for (int i = 0; i < 4; i++) {
+        const int wraps = i % 2;
+        share->byte_advance[i / 2][wraps] =
+            (int64_t)(share->tile_advance + wraps) * share->blocks * side[i / 2].tile_bytes +
+            (int64_t)(share->step_advance - wraps * steps) * side[i / 2].step_bytes;
+    }
+    share->area_bytes = steps * KQ_MAX(side[0].step_terms, side[1].step_terms) * TERM_BYTES;
+    const int unit_bytes = share->area_bytes << share->paired, wanted_tiles = KQ_MIN(share->block_tiles, 2 * team);
+    share->slot_bytes = side->family == KQ_FAMILY_FLOAT ? 0 : KQ_MAX(side[0].step_bytes, side[1].step_bytes);
+    const int ring_room = room - KQ_MAX(KQ_MIN(wanted_tiles * unit_bytes, room / 4), unit_bytes);
+    const int depth =
+        KQ_MIN(KQ_DIVIDE_UP(share->block_tiles * steps, team), share->slot_bytes ? tune("KQ_DEPTH", MOST_DEPTH) : 1);
+    share->ring_depth = gpu->hopper ? KQ_MAX(KQ_MIN(depth, ring_room / KQ_MAX(warps * share->slot_bytes, 1)), 1) : 0;
+    share->terms_at = args->ring_at + warps * share->ring_depth * share->slot_bytes;
+    share->round_tiles = KQ_MIN(wanted_tiles, (gpu->shared_bytes - share->terms_at) / unit_bytes);
+    return share->round_tiles > 0 ? share->terms_at + share->round_tiles * unit_bytes : INT_MAX;
+}
+
+bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matvec_launch *launch) {
+    const kq_gpu_input *input = &whole->input;
+    const int count = whole->product_count, jobs = whole->routing.rows;
+    kq_matvec_args *args = &launch->args;
+    *args = (kq_matvec_args){.input = *input,
+                             .routing = whole->routing,
+                             .codebooks = whole->codebooks,
+                             .step_reciprocal = KQ_DIVIDE_UP(1 << 16, input->steps)};
+    int record_bytes = 0, items = input->steps;
+    for (int i = 0; i < KQ_GPU_PRODUCTS; i++) {
+        const kq_gpu_matrix *side = whole->products[i].side;
+        args->shares[i] =
+            (kq_matvec_share){whole->products[i], .first_block = INT_MAX, .blocks = 1, .paired = side[1].data != NULL};
+        if (side[1].data && side[1].family != side[0].family) return false;
+        if (i < count) record_bytes = KQ_MAX(record_bytes, kq_record_bytes(side->family));
+    }
+    launch->blocks = jobs * share_out(args, count, gpu->multiprocessors / jobs);
+    for (int i = 0; i < count; i++)
+        items = KQ_MAX(items, (args->shares[i].block_tiles * input->steps) << args->shares[i].paired);
+    launch->warps = KQ_MIN(KQ_ROUND_UP(items, 2), MOST_WARPS);
+
+    args->records_at = KQ_RING_BARRIER_BYTES + 4 * args->codebooks.words;
+    args->squares_at = args->records_at + input->steps * record_bytes;
+    args->ring_at = KQ_ROUND_UP(args->squares_at + input->steps * (int)sizeof(float), 128);
+    launch->shared_bytes = 0;
+    for (int i = 0; i < count; i++) {
+        const int bytes = plan_share(gpu, args, args->shares + i, launch->warps);
+        launch->shared_bytes = KQ_MAX(launch->shared_bytes, bytes);
+    }
+    return input->plain && launch->shared_bytes <= gpu->shared_bytes;
+}
+
+kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, const kq_gpu_prefetch upcoming[2]) {
+    kq_matvec_args *args = &launch->args;
+    /* If the rings hold all the weights, memory would idle until the next kernel starts. */
+    const kq_matvec_share *first = args->shares;
+    if (first->ring_depth * launch->warps >= (first->block_tiles * args->input.steps) << first->paired)
+        kq_divide_prefetch(upcoming, launch->blocks, args->upcoming);
+    /* A matvec lets its successor start only once all before it have ended, the routing among them. */
+    args->awaits_routing = queue->previous != KQ_KERNEL_matvec;
+    return kq_gpu_launch(queue, KQ_KERNEL_matvec, launch->blocks, launch->warps * KQ_WARP, launch->shared_bytes, args);
+}
