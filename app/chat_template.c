@@ -20,9 +20,9 @@ kq_status open_chat_template(arm *model, kq_chat **chat) {
 
 json_t *template_variables(const options *flags) {
     json_t *variables = json_loads(flags->template_variables ? flags->template_variables : "{}", 0, NULL);
-    if (!json_is_object(variables))
-        fail_usage("--chat-template-kwargs takes a JSON object, such as '{\"enable_thinking\": false}'");
-    return variables;
+    if (json_is_object(variables)) return variables;
+    json_decref(variables);
+    fail_usage("--chat-template-kwargs takes a JSON object, such as '{\"enable_thinking\": false}'");
 }
 
 kq_status render_conversation(const kq_chat *chat, const json_t *variables, kq_prompt **prompt) {

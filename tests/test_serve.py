@@ -215,6 +215,7 @@ def test_parameters_that_ask_for_nothing_pass(server):
         (CHAT, b'{"messages": "\xff"}', "not JSON"),
         (CHAT, b"[]", "a JSON object"),
         (CHAT, b"[" * 100_000, "nests more than 64"),
+        (CHAT, b"[" + b"0," * 200_000, "more than 200000 values"),
         (CHAT, {}, "at least one message"),
         (CHAT, asking([{"type": "image_url"}]), "only text"),
         (CHAT, asking("a", n=2), "n is supported only as"),

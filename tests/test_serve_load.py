@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import shutil
 import socket
 import subprocess
@@ -77,7 +78,10 @@ def test_a_crowd_gets_no_wrong_answer_and_memory_stays_level(build, model):
         (early, warm), (late, final) = crowd(0.25, 0), crowd(0.75, CLIENTS)
         print(f"{dict(early + late)}; resident {warm / 2**20:.1f} MiB, then {final / 2**20:.1f}")
         assert len(early + late) == 6 and server.metric("requests_failed_total") == 0
-        assert final - warm < 8 << 20
+        sanitized = re.search("lib[at]san", Path(f"/proc/{server.process.pid}/maps").read_text())
+    if sanitized:
+        pytest.skip("the answers were right, but a sanitizer holds on to freed memory")
+    assert final - warm < 8 << 20
 
 
 @pytest.fixture

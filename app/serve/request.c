@@ -4,24 +4,35 @@
 
 #include "chat_template.h"
 
-enum { DEFAULT_TEXT_LIMIT = 16 }; /* OpenAI's */
+enum {
+    MAX_NESTING = 64,
+    MAX_VALUES = 200000,     /* beyond a prompt's token ids */
+    DEFAULT_TEXT_LIMIT = 16, /* OpenAI's */
+};
 
-static bool nests_too_deep(const buffer *body) {
+/* Before parsing, since a value takes a hundred times the memory of its shortest text. */
+static bool check_shape(const buffer *body, int most_values, refusal *why) {
     bool in_string = false;
-    int depth = 0;
-    for (size_t i = 0; i < body->size && depth <= MAX_NESTING; i++) {
+    int depth = 0, values = 0;
+    for (size_t i = 0; i < body->size; i++) {
         const char byte = body->data[i];
         if (byte == '"') in_string = !in_string;
-        else if (in_string) i += byte == '\\';
-        else depth += (byte == '[' || byte == '{') - (byte == ']' || byte == '}');
+        if (in_string) {
+            i += byte == '\\';
+            continue;
+        }
+        const bool opens = byte == '[' || byte == '{';
+        depth += opens - (byte == ']' || byte == '}');
+        values += opens || byte == ',';
+        if (depth > MAX_NESTING) return refuse(why, 400, NULL, "the body nests more than %d deep", MAX_NESTING);
+        if (values > most_values) return refuse(why, 400, NULL, "the body has more than %d values", most_values);
     }
-    return depth > MAX_NESTING;
+    return true;
 }
 
 static bool parse_body(const buffer *body, api_request *request, refusal *why) {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     if (!body->size) return refuse(why, 400, NULL, "the body is empty");
-    if (nests_too_deep(body)) return refuse(why, 400, NULL, "the body nests more than %d deep", MAX_NESTING);
     const size_t start = strncmp(body->data, byte_order_mark, 3) ? 0 : 3;
     json_error_t error;
     request->body = json_loadb(body->data + start, body->size - start, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
@@ -115,7 +126,8 @@ bool request_read(const server *shared, const buffer *body, api_request *request
     *generation = shared->defaults;
     generation->sampling.seed = random_seed();
     if (!generation->limit && !request->is_chat) generation->limit = DEFAULT_TEXT_LIMIT;
-    if (!parse_body(body, request, why) || !read_parameters(request, why) || !read_prompt(shared, request, why))
+    if (!check_shape(body, MAX_VALUES + (request->is_chat ? 0 : shared->info->context), why) ||
+        !parse_body(body, request, why) || !read_parameters(request, why) || !read_prompt(shared, request, why))
         return false;
 
     const char *source = request->is_chat ? "messages" : "prompt";

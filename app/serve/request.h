@@ -3,8 +3,6 @@
 
 #include "serve/server.h"
 
-enum { MAX_NESTING = 64 };
-
 typedef struct {
     bool is_chat;
     kq_request generation;
