@@ -1,6 +1,7 @@
 /* Cuts attention into items. Many tokens go through the cache in blocks. A few are too few items, so their spans or
  * groups of spans become items too, whose results a further job merges. */
 #include "backend/attention_math.h"
+#include "backend/carve.h"
 #include "backend/cpu/cpu.h"
 
 enum {
@@ -24,20 +25,20 @@ static size_t room_for_parts(const kq_limits *limits) {
     return KQ_MAX(groups * KQ_MIN(limits->tokens, SPLIT_TOKENS), LEAST_PARTS);
 }
 
-static kq_attention_job lay_out(const kq_attention_op *op, const kq_limits *limits, kq_carver *workspace) {
+static kq_attention_job lay_out(const kq_attention_op *op, const kq_limits *limits, kq_carving *workspace) {
     const size_t queries = (size_t)limits->tokens * op->heads;
     kq_attention_job job = {op, .size = padded_size(op), .span_bytes = span_bytes(op), .parts = 1};
     job.head_bytes = kq_cpu_attention_memory(op, limits->context) / op->kv_heads;
     job.part_bytes = sizeof(kq_attention_part) + job.size * sizeof(float);
-    job.queries = kq_carve(workspace, queries, job.size * sizeof *job.queries);
-    job.logit_units = kq_carve(workspace, queries, sizeof *job.logit_units);
-    job.partials = kq_carve(workspace, room_for_parts(limits) * op->heads, job.part_bytes);
-    job.blocks = kq_carve(workspace, (size_t)limits->tokens, sizeof *job.blocks);
+    job.queries = kq_carve(workspace, queries * job.size * sizeof *job.queries);
+    job.logit_units = kq_carve(workspace, queries * sizeof *job.logit_units);
+    job.partials = kq_carve(workspace, room_for_parts(limits) * op->heads * job.part_bytes);
+    job.blocks = kq_carve(workspace, limits->tokens * sizeof *job.blocks);
     return job;
 }
 
 size_t kq_cpu_attention_workspace(const kq_attention_op *op, const kq_limits *limits) {
-    kq_carver workspace = {0};
+    kq_carving workspace = {0};
     lay_out(op, limits, &workspace);
     return workspace.used;
 }
@@ -72,7 +73,7 @@ static void split_positions(kq_attention_job *job, const kq_batch *batch, const 
 
 void kq_cpu_attention(const kq_cpu *cpu, const kq_op *whole, const kq_batch *batch, const kq_schedule *schedule) {
     const kq_attention_op *op = &whole->attention;
-    kq_attention_job job = lay_out(op, &schedule->limits, &(kq_carver){schedule->workspace});
+    kq_attention_job job = lay_out(op, &schedule->limits, &(kq_carving){schedule->workspace});
     job.tokens = batch->tokens;
     int blocks = cut_blocks(whole, batch, STORED_TOGETHER, STORED_TOGETHER, job.blocks);
     kq_pool_run(cpu->pool, cpu->tier->remember, &job, blocks);

@@ -55,9 +55,11 @@ static size_t list(kq_device_info *devices, size_t room) {
 static kq_status choose_tier(const char *name, kq_tier_choice *choice) {
     for (size_t i = 0; kq_tier_at(i, choice); i++) {
         if (name && strcmp(name, choice->name) != 0) continue;
-        if (choice->tier) return KQ_OK;
-        return kq_fail(KQ_ERROR_DEVICE, "device cpu:%s is absent: this processor lacks %s", choice->name,
-                       choice->description);
+        if (!choice->tier)
+            return kq_fail(KQ_ERROR_DEVICE, "device cpu:%s is absent: this processor lacks %s", choice->name,
+                           choice->description);
+        const kq_status status = kq_start_tier(choice->tier);
+        if (status == KQ_OK || name) return status;
     }
     return kq_fail(KQ_ERROR_DEVICE, "this build has no device 'cpu:%s'; `keepquant devices` lists those it has", name);
 }
@@ -65,7 +67,6 @@ static kq_status choose_tier(const char *name, kq_tier_choice *choice) {
 static kq_status open_device(const char *variant, int threads, kq_device **opened) {
     kq_tier_choice choice;
     KQ_TRY(choose_tier(variant, &choice));
-    KQ_TRY(kq_start_tier(choice.tier));
     kq_cpu *cpu = malloc(sizeof *cpu + kq_table_rows() * sizeof *cpu->table);
     if (!cpu) return kq_out_of_memory();
     kq_table_fill(cpu->table, op_kernels);

@@ -39,15 +39,3 @@ size_t kq_cpu_attention_workspace(const kq_attention_op *op, const kq_limits *li
 
 typedef void kq_cpu_kernel(const kq_cpu *cpu, const kq_op *op, const kq_batch *batch, const kq_schedule *schedule);
 kq_cpu_kernel kq_cpu_matmul, kq_cpu_attention;
-
-/* Deals out a workspace. With no `base` it only adds up the sizes. */
-typedef struct {
-    uint8_t *base;
-    size_t used;
-} kq_carver;
-
-static inline void *kq_carve(kq_carver *carver, size_t count, size_t size) {
-    void *piece = carver->base ? carver->base + carver->used : NULL;
-    carver->used += KQ_ROUND_UP(count * size, KQ_ALIGNMENT);
-    return piece;
-}

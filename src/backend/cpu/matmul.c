@@ -1,6 +1,7 @@
 /* Cuts a matmul into items. A plain matrix is one expert that every token chose. */
 #include <string.h>
 
+#include "backend/carve.h"
 #include "backend/cpu/cpu.h"
 #include "base/half.h"
 
@@ -9,13 +10,13 @@ enum {
     INPUTS_PER_ITEM = 4,
 };
 
-static void add_form(const kq_cpu *cpu, kq_matmul_job *job, const kq_weight *weight, kq_carver *workspace) {
+static void add_form(const kq_cpu *cpu, kq_matmul_job *job, const kq_weight *weight, kq_carving *workspace) {
     if (!weight || kq_find_form(job, weight->format)) return;
     const bool is_float = weight->format->family == KQ_FAMILY_FLOAT;
     const size_t slab_bytes = is_float ? KQ_FLOAT_SPAN * sizeof(float) : cpu->tier->input_slab_bytes;
     const size_t slabs = KQ_DIVIDE_UP((size_t)weight->columns, kq_slab_columns(weight->format));
     job->forms[job->form_count++] = (kq_input_form){
-        weight->format, slab_bytes, kq_carve(workspace, slabs * job->inputs + KQ_INPUT_OVERHANG, slab_bytes)};
+        weight->format, slab_bytes, kq_carve(workspace, (slabs * job->inputs + KQ_INPUT_OVERHANG) * slab_bytes)};
 }
 
 static int output_rows(const kq_matmul_op *op, int tokens, int outputs) {
@@ -27,21 +28,22 @@ static bool slots_share_input(const kq_matmul_op *op) {
 }
 
 /* Places the job's arrays, and returns room for a counter for each expert. */
-static int32_t *lay_out(const kq_cpu *cpu, const kq_matmul_op *op, int rows, kq_carver *workspace, kq_matmul_job *job) {
+static int32_t *lay_out(const kq_cpu *cpu, const kq_matmul_op *op, int rows, kq_carving *workspace,
+                        kq_matmul_job *job) {
     const size_t experts = (size_t)op->products[0].weight->experts;
     *job = (kq_matmul_job){op, .inputs = slots_share_input(op) ? rows / op->slots : rows};
     for (const kq_product *product = op->products; product < op->products + op->product_count; product++) {
         add_form(cpu, job, product->weight, workspace);
         add_form(cpu, job, product->gate, workspace);
     }
-    job->input_rows = kq_carve(workspace, (size_t)rows, sizeof *job->input_rows);
-    job->output_rows = kq_carve(workspace, (size_t)rows, sizeof *job->output_rows);
-    job->sets = kq_carve(workspace, (size_t)rows, sizeof *job->sets);
-    return kq_carve(workspace, experts, sizeof(int32_t));
+    job->input_rows = kq_carve(workspace, rows * sizeof *job->input_rows);
+    job->output_rows = kq_carve(workspace, rows * sizeof *job->output_rows);
+    job->sets = kq_carve(workspace, rows * sizeof *job->sets);
+    return kq_carve(workspace, experts * sizeof(int32_t));
 }
 
 size_t kq_cpu_matmul_workspace(const kq_cpu *cpu, const kq_matmul_op *op, const kq_limits *limits) {
-    kq_carver workspace = {0};
+    kq_carving workspace = {0};
     kq_matmul_job job;
     lay_out(cpu, op, output_rows(op, limits->tokens, limits->outputs), &workspace, &job);
     return workspace.used;
@@ -108,7 +110,7 @@ void kq_cpu_matmul(const kq_cpu *cpu, const kq_op *whole, const kq_batch *batch,
     const kq_matmul_op *op = &whole->matmul;
     const int rows = output_rows(op, batch->tokens, batch->outputs);
     kq_matmul_job job;
-    int32_t *counters = lay_out(cpu, op, rows, &(kq_carver){schedule->workspace}, &job);
+    int32_t *counters = lay_out(cpu, op, rows, &(kq_carving){schedule->workspace}, &job);
     job.sources = op->outputs_only ? batch->output_tokens : NULL;
     job.inputs_per_item = job.inputs < INPUTS_PER_ITEM * cpu->device.info.threads ? 1 : INPUTS_PER_ITEM;
     kq_pool_run(cpu->pool, cpu->tier->quantize, &job, KQ_DIVIDE_UP(job.inputs, job.inputs_per_item));

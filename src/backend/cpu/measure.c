@@ -3,6 +3,7 @@
 
 #include "backend/cpu/cpu.h"
 #include "backend/host.h"
+#include "base/clock.h"
 
 enum {
     PASSES = 5,
@@ -36,9 +37,9 @@ static void dot_item(const void *argument, int item, void *scratch) {
 static double items_per_second(kq_pool *pool, kq_task *task, const measure_job *job, int items) {
     double best = 0;
     for (int pass = 0; pass < PASSES; pass++) {
-        const int64_t start = kq_nanoseconds();
+        const double start = kq_seconds_now();
         kq_pool_run(pool, task, job, items);
-        const double rate = items * 1e9 / (double)(kq_nanoseconds() - start);
+        const double rate = items / (kq_seconds_now() - start);
         best = KQ_MAX(best, rate);
     }
     return best;

@@ -2,6 +2,7 @@
  * of the others' shares. A waiting thread spins for about the gap between two jobs of a step, and then sleeps. */
 #include "backend/cpu/pool.h"
 
+#include "base/clock.h"
 #include "base/compiler.h"
 
 #include <fenv.h>
@@ -11,13 +12,11 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-enum {
-    APART = 128,      /* bytes between words that different threads write: processors fetch lines in pairs */
-    EAGER_NS = 20000, /* of spinning before the core is offered to other threads */
-    AWAKE_NS = 300000,
-};
+enum { APART = 128 }; /* bytes between words that different threads write: processors fetch lines in pairs */
+
+/* How long a waiting thread spins before it offers its core to others, and before it sleeps. */
+static const double eager_seconds = 20e-6, awake_seconds = 300e-6;
 
 /* A counter that threads wait on. */
 typedef struct {
@@ -45,12 +44,6 @@ struct kq_pool {
     member members[];
 };
 
-int64_t kq_nanoseconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
-
 static void relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -70,14 +63,14 @@ static void advance(event *e, unsigned steps) {
 /* Returns the count once it is no longer `seen`. */
 static unsigned await_change(event *e, unsigned seen) {
     unsigned count;
-    for (int64_t start = 0, waited = 0; waited < AWAKE_NS;) {
+    for (double start = 0, waited = 0; waited < awake_seconds;) {
         for (int spin = 0; spin < 64; spin++) {
             if ((count = atomic_load_explicit(&e->count, memory_order_acquire)) != seen) return count;
             relax();
         }
-        if (waited > EAGER_NS) sched_yield();
-        if (!start) start = kq_nanoseconds();
-        waited = kq_nanoseconds() - start;
+        if (waited > eager_seconds) sched_yield();
+        if (start == 0) start = kq_seconds_now();
+        waited = kq_seconds_now() - start;
     }
     pthread_mutex_lock(&e->lock);
     atomic_fetch_add(&e->sleepers, 1);

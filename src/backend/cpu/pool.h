@@ -17,6 +17,3 @@ void kq_pool_free(kq_pool *pool);
 
 /* Each thread starts on its own stretch of consecutive items, so that it reads one stream of memory. */
 void kq_pool_run(kq_pool *pool, kq_task *task, const void *job, int items);
-
-/* The monotonic clock. */
-int64_t kq_nanoseconds(void);

@@ -24,9 +24,9 @@ static const struct {
     unsigned features;
 } builds[] = {
 #ifdef __x86_64__
+    {{"amx", &kq_tier_amx, "AMX, and AVX-512 with VNNI and VBMI"}, AVX2 | AVX512_VNNI | AVX512_VBMI | AMX},
     {{"avx512", &kq_tier_avx512_vbmi, "AVX-512 with VNNI and VBMI"}, AVX2 | AVX512_VNNI | AVX512_VBMI},
     {{"avx512", &kq_tier_avx512, "AVX-512 with VNNI"}, AVX2 | AVX512_VNNI},
-    {{"amx", &kq_tier_amx, "AMX, and AVX-512 with VNNI and VBMI"}, AVX2 | AVX512_VNNI | AVX512_VBMI | AMX},
     {{"avx512-plain", &kq_tier_avx512, "AVX-512 with VNNI"}, AVX2 | AVX512_VNNI},
     {{"avx2", &kq_tier_avx2_vnni, "AVX2 with FMA, F16C and AVX-VNNI"}, AVX2 | AVX_VNNI},
     {{"avx2", &kq_tier_avx2, "AVX2 with FMA and F16C"}, AVX2},
