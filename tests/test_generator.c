@@ -267,15 +267,38 @@ static void the_generator_outlives_a_failed_step(void **state) {
     answer output;
     submit(&bench, request, &output);
     step(&bench);
-    const kq_backend *real = bench.device->backend;
-    kq_backend broken = *real;
+    kq_backend broken = kq_cpu_backend;
     broken.run = failing_run;
     bench.device->backend = &broken;
     finish(&bench);
-    bench.device->backend = real;
+    bench.device->backend = &kq_cpu_backend;
     assert_int_equal(output.last.end, KQ_END_FAILURE);
     assert_string_equal(kq_last_error(), "unplugged");
     assert_int_equal(ask(&bench, request).last.cached, 0);
+    close_workbench(&bench);
+}
+
+/* Spoils the first pick of a step, as logits that are not finite do. */
+static kq_status spoiling_read(kq_device *device, void *host, const void *from, size_t size) {
+    KQ_TRY(kq_cpu_backend.read(device, host, from, size));
+    if (size == 2 * sizeof(int32_t)) *(int32_t *)host = -1;
+    return KQ_OK;
+}
+
+static void bad_logits_fail_their_own_request_alone(void **state) {
+    (void)state;
+    workbench bench = open_workbench(HYBRID, NULL, (kq_model_options){.sequences = 2});
+    const kq_request request = request_of(test_tokens(), 9, 5);
+    answer spoiled, sound;
+    submit(&bench, request, &spoiled);
+    submit(&bench, request, &sound);
+    kq_backend spoiling = kq_cpu_backend;
+    spoiling.read = spoiling_read;
+    bench.device->backend = &spoiling;
+    finish(&bench);
+    bench.device->backend = &kq_cpu_backend;
+    assert_true(spoiled.last.end == KQ_END_FAILURE && !spoiled.count && strstr(kq_last_error(), "not finite"));
+    check_answer(&bench, request, &sound);
     close_workbench(&bench);
 }
 
@@ -307,6 +330,7 @@ int main(void) {
         cmocka_unit_test(an_end_token_ends_the_answer_even_among_accepted_drafts),
         cmocka_unit_test(bad_requests_change_nothing),
         cmocka_unit_test(the_generator_outlives_a_failed_step),
+        cmocka_unit_test(bad_logits_fail_their_own_request_alone),
         cmocka_unit_test(logprobs_are_the_log_softmax),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
