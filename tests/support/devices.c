@@ -18,6 +18,9 @@ bool device_is_emulated(const kq_device *device) {
     return strstr(device->info.name, ":fibers") || strstr(device->info.description, "emulator");
 }
 
+/* A Blackhole has no experts and an inexact delta rule, and its simulator is slow. test_tt.c covers it. */
+static bool only_by_name(const char *name) { return !strncmp(name, "tt:", strlen("tt:")); }
+
 kq_device *const *test_devices(void) {
     static kq_device *devices[MAX_TEST_DEVICES + KQ_COUNT(emulators) + 2];
     if (*devices) return devices;
@@ -29,7 +32,7 @@ kq_device *const *test_devices(void) {
         kq_device_info *listed = test_calloc(MAX_TEST_DEVICES, sizeof *listed);
         const size_t count = kq_device_list(listed, MAX_TEST_DEVICES);
         for (size_t i = 0; i < KQ_MIN(count, MAX_TEST_DEVICES); i++)
-            if (listed[i].available && strcmp(listed[i].name, "ref") != 0)
+            if (listed[i].available && strcmp(listed[i].name, "ref") != 0 && !only_by_name(listed[i].name))
                 assert_ok(kq_device_open(listed[i].name, 0, next++));
         const bool has_gpu_back_end = !strncmp(listed->name, "cuda", strlen("cuda"));
         test_free(listed);

@@ -26,8 +26,6 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): the device
     kq_tt_batch_entry entries[KQ_TT_MAX_BATCH];
 } kq_tt_device;
 
-extern const kq_backend kq_tt_backend;
-
 /* Empty in a build without the firmware. */
 extern const uint8_t kq_tt_firmware[], kq_tt_firmware_end[];
 
