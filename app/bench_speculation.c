@@ -33,8 +33,11 @@ static void submit(bench *state, int index, int percent, stream *output) {
     unsigned prompt_state = (unsigned)index;
     for (int i = 0; i <= state->depth; i++) state->prompt[i] = rand_r(&prompt_state) % vocabulary;
     *output = (stream){state->answers + (ptrdiff_t)index * limit};
-    for (int i = 0; i < limit; i++)
-        state->imposed[i] = (output->answer[i] + (rand_r(&state->random_state) % 100 >= percent)) % vocabulary;
+    for (int i = 0, to_spoil = (limit * (100 - percent) + 50) / 100; i < limit; i++) {
+        const bool spoiled = rand_r(&state->random_state) % (limit - i) < to_spoil;
+        state->imposed[i] = (output->answer[i] + spoiled) % vocabulary;
+        to_spoil -= spoiled;
+    }
     const kq_request request = {state->prompt,
                                 state->depth + 1,
                                 .limit = limit,
