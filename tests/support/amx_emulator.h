@@ -63,3 +63,4 @@ static void amx_dot(int sums, int rows, int columns, bool columns_are_signed) {
 #define AMX_STORE amx_store
 #define AMX_DOT_SIGNED(sums, rows, columns) amx_dot(sums, rows, columns, true)
 #define AMX_DOT_UNSIGNED(sums, rows, columns) amx_dot(sums, rows, columns, false)
+#define AMX_LEAST_TOKENS(family) 2 /* so that every shape of the selftest gets here */

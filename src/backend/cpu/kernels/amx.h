@@ -12,7 +12,6 @@
 enum {
     AMX_ROWS = 16,
     AMX_TOKENS = 2 * AMX_ROWS,
-    LEAST_AMX_TOKENS = 12, /* with fewer, preparing the weights costs more than it saves */
     WIDE_PASSES = SLAB_WORDS / AMX_ROWS,
 };
 
@@ -34,6 +33,10 @@ typedef struct {
     uint16_t row_bytes[16];
     uint8_t rows[16];
 } amx_config;
+
+KQ_INLINE bool suits_amx(const kq_format *format, size_t tokens) {
+    return format->family != KQ_FAMILY_FLOAT && tokens >= AMX_LEAST_TOKENS(format->family);
+}
 
 static void configure_amx(dot_shape shape) {
     const size_t words = shape.wide ? AMX_ROWS : shape.span;
@@ -134,7 +137,6 @@ KQ_INLINE void add_step_terms(dot_shape shape, amx_operands at, amx_step step, s
 /* Starts a step, with the terms of the one before it in between. */
 KQ_INLINE void overlap_steps(dot_shape shape, amx_operands at, amx_step before, amx_step step, product_step *fetches) {
     const size_t passes = shape.wide ? WIDE_PASSES : 1, share = AMX_TOKENS / passes;
-    const size_t input_bytes = AMX_TOKENS * sizeof(input_slab) * (shape.wide ? GROUP_WORDS : shape.span) / SLAB_WORDS;
     KQ_NO_UNROLL
     for (size_t pass = 0; pass < passes; pass++) {
         const size_t word = shape.wide ? pass * AMX_ROWS : step.part * shape.span;
@@ -142,8 +144,6 @@ KQ_INLINE void overlap_steps(dot_shape shape, amx_operands at, amx_step before, 
         const kq_lane *second = (shape.wide ? at.scratch->planes[step.part][1] : at.scratch->planes[1][0]) + word;
         multiply_tiles(shape.wide, at.inputs[step.token].code + word, step.tokens, first, second);
         fetch_ahead(fetches, &fetches->fetched);
-        UNROLLED (line, input_bytes / LINE)
-            fetch_near(at.inputs + step.token + AMX_TOKENS, (step.part * passes + pass) * input_bytes + line * LINE);
         add_step_terms(shape, at, before, pass * share, (pass + 1) * share);
     }
     take_dots(step.tokens, at.scratch);

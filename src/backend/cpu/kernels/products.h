@@ -104,7 +104,7 @@ static void multiply_matrix(const strip *s, const kq_weight *weight, tile_sums *
     m.last = last;
     m.following = following;
 #ifdef KQ_AMX_HEADER
-    if (s->tokens >= LEAST_AMX_TOKENS && weight->format->family != KQ_FAMILY_FLOAT) {
+    if (suits_amx(weight->format, s->tokens)) {
         configure_amx(shape_of(weight->format));
         multiply_many(s, &m, (chunk_method){multiply_amx_chunk, 1, AMX_TOKENS});
         AMX_RELEASE();

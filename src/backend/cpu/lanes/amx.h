@@ -15,3 +15,7 @@
     __asm__ volatile(name " %%tmm%c2, %%tmm%c1, %%tmm%c0" : : "i"(sums), "i"(rows), "i"(columns))
 #define AMX_DOT_SIGNED(sums, rows, columns) AMX_DOT("tdpbssd", sums, rows, columns)
 #define AMX_DOT_UNSIGNED(sums, rows, columns) AMX_DOT("tdpbsud", sums, rows, columns)
+
+/* With fewer tokens, preparing the weights costs more than it saves. Narrow formats save little: most of their work is
+ * the terms. */
+#define AMX_LEAST_TOKENS(family) ((family) == KQ_FAMILY_WIDE ? 24 : 96)
