@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("build", type=Path, help="a build folder with the tests configured")
     parser.add_argument("paths", nargs="*", default=["."], help="only the sources under these")
     parser.add_argument("--llama", type=Path, required=True, help="an installed llama.cpp, for its headers")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     build = options.build.resolve()
     names = subprocess.check_output(["git", "ls-files", *options.paths], cwd=ROOT, text=True).splitlines()
     compiled = compiled_flags(build)

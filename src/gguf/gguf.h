@@ -2,12 +2,18 @@
  * inside its file; all that these functions return points into the kq_file. */
 #pragma once
 
+#include <string.h>
+
 #include "keepquant.h"
 
 typedef struct {
     const char *data; /* not NUL-terminated */
     size_t size;
 } kq_string;
+
+static inline bool kq_string_is(kq_string string, const char *text) {
+    return string.size == strlen(text) && !memcmp(string.data, text, string.size);
+}
 
 typedef enum {
     KQ_GGUF_U8,

@@ -6,7 +6,7 @@
 /* A query or key projection, on the host. */
 typedef struct {
     const kq_format *format;
-    const void *blocks;     /* [heads][row_step][columns]; the first head_size rows of each head count */
+    const void *blocks; /* [heads][row_step][columns]; the first head_size rows of each head count */
     int heads, row_step;
     const float *bias;      /* [heads][row_step], or NULL */
     const float *head_norm; /* [head_size], or NULL */

@@ -24,10 +24,6 @@ typedef struct {
 
 #define kq_net_fail(net, ...) kq_program_fail((net)->program, __VA_ARGS__)
 
-static inline bool kq_string_is(kq_string string, const char *text) {
-    return string.size == strlen(text) && !memcmp(string.data, text, string.size);
-}
-
 /* Moves to the first or the next layer; false, and outside the layers again, after the last or a failure. */
 bool kq_next_layer(kq_net *net);
 

@@ -27,7 +27,3 @@ void kq_word_splitter_free(kq_word_splitter *splitter);
 
 /* The size of the first word of a text that is valid UTF-8 and not empty. */
 kq_status kq_first_word(const kq_word_splitter *splitter, pcre2_match_data *match, kq_string text, size_t *size);
-
-static inline bool kq_string_is(kq_string string, const char *text) {
-    return string.size == __builtin_strlen(text) && __builtin_memcmp(string.data, text, string.size) == 0;
-}
