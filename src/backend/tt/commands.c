@@ -2,16 +2,16 @@
 
 #include <string.h>
 
+#include "backend/carve.h"
+
 typedef struct {
     const kq_limits *limits;
     const kq_tt_routines *routines;
-    kq_tt_address free; /* in the workspace */
+    kq_carving workspace;
 } translation;
 
 static kq_tt_address take(translation *with, size_t count, size_t size) {
-    const kq_tt_address start = with->free;
-    with->free += KQ_ROUND_UP(count * size, KQ_ALIGNMENT);
-    return start;
+    return kq_tt_address_of(kq_carve(&with->workspace, count * size));
 }
 
 static kq_tt_value value(const kq_value *from) {
@@ -118,9 +118,9 @@ static void translate_pick(translation *with, const kq_pick_op *op, kq_tt_pick *
 }
 
 /* Field by field, so that the padding stays zero and commands can be compared as bytes. */
-size_t kq_tt_translate(const kq_op *op, const kq_limits *limits, const kq_tt_routines *routines, const void *workspace,
+size_t kq_tt_translate(const kq_op *op, const kq_limits *limits, const kq_tt_routines *routines, void *workspace,
                        kq_tt_command *command) {
-    translation with = {limits, routines, kq_tt_address_of(workspace)};
+    translation with = {limits, routines, {workspace}};
     memset(command, 0, sizeof *command);
     command->kind = op->kind;
     switch (op->kind) {
@@ -134,7 +134,7 @@ size_t kq_tt_translate(const kq_op *op, const kq_limits *limits, const kq_tt_rou
     case KQ_OP_PICK: translate_pick(&with, &op->pick, &command->pick); break;
     default: break; /* a refused model is planned too */
     }
-    return with.free - kq_tt_address_of(workspace);
+    return with.workspace.used;
 }
 
 size_t kq_tt_memory_bytes(const kq_device *device, const kq_op *op, int context) {

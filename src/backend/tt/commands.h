@@ -8,7 +8,7 @@
 static inline kq_tt_address kq_tt_address_of(const void *pointer) { return (uintptr_t)pointer; }
 
 /* Returns the bytes of `workspace` that the command uses. */
-size_t kq_tt_translate(const kq_op *op, const kq_limits *limits, const kq_tt_routines *routines, const void *workspace,
+size_t kq_tt_translate(const kq_op *op, const kq_limits *limits, const kq_tt_routines *routines, void *workspace,
                        kq_tt_command *command);
 
 size_t kq_tt_memory_bytes(const kq_device *device, const kq_op *op, int context);

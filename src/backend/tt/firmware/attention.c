@@ -80,10 +80,11 @@ static void put_in_cache(const kq_tt_attention *op, kq_tt_address to, int positi
             piece[which == KEY ? i + 16 : 2 * i + 1] = (uint8_t)(code >> 8);
         }
         const int matrix = first % KQ_TT_SIDE / channels * (which == KEY ? 8 : 1);
-        begin_store(to + KQ_TT_PAGE_UNITS + own + first / KQ_TT_SIDE * KQ_TT_SQUARE + matrix * MATRIX, piece,
-                    2 * channels);
+        begin_store(to + KQ_TT_PAGE_UNITS + own + (uint64_t)first / KQ_TT_SIDE * KQ_TT_SQUARE +
+                        (uint64_t)matrix * MATRIX,
+                    piece, 2 * channels);
     }
-    store(to + (which * KQ_TT_SIDE + position) * sizeof(float), &OWN->vector.unit, sizeof(float));
+    store(to + (uint64_t)(which * KQ_TT_SIDE + position) * sizeof(float), &OWN->vector.unit, sizeof(float));
 }
 
 static void prepare_vector(const kq_tt_attention *op, int token, int kv_head, int which) {
@@ -97,7 +98,7 @@ static void prepare_vector(const kq_tt_attention *op, int token, int kv_head, in
     if (which != VALUE) {
         if (op->query_norm) rms_norm(x, size, which == KEY ? op->key_norm : op->query_norm, op->epsilon);
         turn(op, x, entry.position);
-        if (op->balance) load(OWN->other, op->balance + kv_head * size * sizeof *x, size * sizeof *x);
+        if (op->balance) load(OWN->other, op->balance + (uint64_t)kv_head * size * sizeof *x, size * sizeof *x);
         for (int c = 0; op->balance && c < size; c++) x[c] = which == KEY ? x[c] / OWN->other[c] : x[c] * OWN->other[c];
     }
     to_fixed_point(x, size, which == VALUE, &OWN->vector);
@@ -229,12 +230,12 @@ static void answer(const query *with, kq_tt_address parts) {
     const int size = op->head_size;
     clear_sums(&OWN->total, size);
     for (int group = 0; group * KQ_SPAN_GROUP < with->visible; group++) {
-        if (parts) load(&OWN->group, parts + group * sizeof OWN->group, sizeof OWN->group);
+        if (parts) load(&OWN->group, parts + (uint64_t)group * sizeof OWN->group, sizeof OWN->group);
         else attend_group(with, group);
         merge_into(&OWN->total, OWN->group.softmax, OWN->group.weighted, 1, size);
     }
     float *x = OWN->x, *gate = OWN->other;
-    if (op->gated) load(gate, query_at(op, with->token, with->head) + size * sizeof *x, size * sizeof *x);
+    if (op->gated) load(gate, query_at(op, with->token, with->head) + (uint64_t)size * sizeof *x, size * sizeof *x);
     for (int c = 0; c < size; c++) {
         x[c] = kq_attention_finish(OWN->total.weighted[c], OWN->total.softmax.sum, with->logit_unit);
         if (op->gated) x[c] *= kq_sigmoid(gate[c]);

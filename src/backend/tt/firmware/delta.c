@@ -26,8 +26,8 @@ static bool is_last_remembered(kq_run run, int token) { return token == run.firs
 static void convolve_head(const kq_tt_delta *op, kq_run run, int head) {
     const int size = op->head_size;
     const size_t bytes = size * sizeof *OWN->history;
-    const kq_tt_address history = element_at(op->memory, run.slot, 0) + head * bytes;
-    load(OWN->filter, op->filter + head * bytes, bytes);
+    const kq_tt_address history = element_at(op->memory, run.slot, 0) + (uint64_t)head * bytes;
+    load(OWN->filter, op->filter + (uint64_t)head * bytes, bytes);
     if (run.position) load(OWN->history, history, bytes);
     else memset(OWN->history, 0, bytes);
     for (int token = run.first; token < run.first + run.count; token++) {
@@ -66,8 +66,9 @@ static void advance(const kq_tt_delta *op, int token, int head) {
     load(OWN->gate, element_at(op->gate, token, head * size), bytes);
 
     float *gain = &OWN->state.gain;
-    *gain *= kq_decay(load_float(element_at(op->alpha, token, head)), load_float(op->alpha_bias + head * sizeof(float)),
-                      load_float(op->decay_rate + head * sizeof(float)));
+    *gain *= kq_decay(load_float(element_at(op->alpha, token, head)),
+                      load_float(op->alpha_bias + (uint64_t)head * sizeof(float)),
+                      load_float(op->decay_rate + (uint64_t)head * sizeof(float)));
     if (*gain < KQ_LEAST_GAIN) {
         for (int first = 0; first < bands * channels; first += KQ_TT_CHUNK)
             call(MAILBOX->routines.fold, gain, OWN->state.planes[first], 0);

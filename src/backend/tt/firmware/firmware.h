@@ -4,7 +4,9 @@
 
 #include "backend/tt/abi.h"
 
-#define MAILBOX ((kq_tt_mailbox *)KQ_TT_MAILBOX)
+static inline void *at_address(uintptr_t address) { return (void *)address; } /* NOLINT(performance-no-int-to-ptr) */
+
+#define MAILBOX ((kq_tt_mailbox *)at_address(KQ_TT_MAILBOX))
 #define BUFFER static _Alignas(64) /* as direct transfers need */
 
 void *memcpy(void *to, const void *from, size_t size);
@@ -31,8 +33,10 @@ void barrier(void);
 uint32_t await_doorbell(void);
 
 /* This tile's share of a phase's next `count` jobs. */
+/* NOLINTBEGIN(bugprone-macro-parentheses): `job` is a name */
 #define FOR_JOBS(job, count) \
     for (int job##s = (count), job = first_job(job##s); job < job##s; job += (int)MAILBOX->tiles)
+/* NOLINTEND(bugprone-macro-parentheses) */
 int first_job(int count);
 
 /* ---- The step ---- */
@@ -41,7 +45,7 @@ extern kq_tt_step step;
 kq_tt_batch_entry batch_entry(int index);
 
 static inline kq_tt_address element_at(kq_tt_value value, int row, int column) {
-    return value.data + (uint32_t)row * value.stride + column * sizeof(float);
+    return value.data + (uint32_t)row * value.stride + (uint64_t)column * sizeof(float);
 }
 
 static inline float load_float(kq_tt_address from) {

@@ -23,7 +23,7 @@ static void quantize(kq_family family, int count, kq_tt_activations *out) {
         int sums[2] = {0};
         KQ_UNROLL
         for (int i = 0; i < KQ_GROUP; i++) {
-            const int code = block.code[first % size + i];
+            const int code = (int)block.code[first % size + i];
             out->code[first + i] = (uint8_t)(code < 0 ? 128 - code : code);
             sums[i / KQ_TT_SLICE] += code;
         }
@@ -41,7 +41,7 @@ static void normalize(const kq_tt_matmul *op, int token, int unit, int count) {
     float *squares = (float *)arena;
     load(squares, op->squares + (uint64_t)token * units * sizeof *squares, units * sizeof *squares);
     const float factor = kq_rms_factor(tree_sum(squares, units), columns, op->epsilon);
-    apply_norm(x, count, factor, op->norm + unit * sizeof x);
+    apply_norm(x, count, factor, op->norm + (uint64_t)unit * sizeof x);
 }
 
 void prepare_input(const kq_tt_matmul *op, int tokens) {
@@ -50,7 +50,7 @@ void prepare_input(const kq_tt_matmul *op, int tokens) {
         /* A unit is a whole branch of the tree. */
         FOR_JOBS(job, tokens * units) {
             const float squares = sum_of_squares(x, load_unit(op, job / units, job % units));
-            store(op->squares + job * sizeof squares, &squares, sizeof squares);
+            store(op->squares + (uint64_t)job * sizeof squares, &squares, sizeof squares);
         }
         barrier();
     }

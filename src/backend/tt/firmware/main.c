@@ -28,7 +28,7 @@ void *memset(void *to, int byte, size_t size) {
 
 kq_tt_batch_entry batch_entry(int index) {
     kq_tt_batch_entry entry;
-    load(&entry, step.entries + index * sizeof entry, sizeof entry);
+    load(&entry, step.entries + (uint64_t)index * sizeof entry, sizeof entry);
     return entry;
 }
 
@@ -44,7 +44,7 @@ static void run_pick(const kq_tt_pick *op) {
         uint64_t best = 0;
         for (int i = 0; i < count; i++)
             best = kq_is_finite(logits[i]) ? KQ_MAX(best, kq_rank(logits[i], first + i)) : NOT_FINITE;
-        store(op->ranks + job * sizeof best, &best, sizeof best);
+        store(op->ranks + (uint64_t)job * sizeof best, &best, sizeof best);
     }
     barrier();
     FOR_JOBS(output, step.outputs) {
@@ -69,7 +69,7 @@ static void run_step(void) {
     static kq_tt_command command;
     load(&step, 0, sizeof step);
     for (int i = 0; i < step.command_count; i++) {
-        load(&command, step.commands + i * sizeof command, sizeof command);
+        load(&command, step.commands + (uint64_t)i * sizeof command, sizeof command);
         switch (command.kind) {
         case KQ_OP_EMBED: run_embed(&command.embed); break;
         case KQ_OP_MATMUL: run_matmul(&command.matmul); break;

@@ -40,7 +40,7 @@ static bool decode_unit(const job *at, const kq_tt_weight *weight, const kq_code
     bool tiny = false;
     if (groups < KQ_TT_GROUPS) memset(OWN->factors, 0, sizeof OWN->factors);
     for (int row = 0; row < at->rows; row++) {
-        decoded_group out;
+        decoded_group out = {0};
         for (int group = 0; group < groups; group++) {
             decode_group(weight, codec, &OWN->units[unit % 2].weights, row, group, &out);
             KQ_UNROLL
@@ -154,7 +154,7 @@ static void run_job(const job *at, const kq_tt_product *product) {
     const size_t size = at->rows * sizeof(float);
     multiply(at, &product->weight, OWN->results);
     if (product->gate.data) multiply(at, &product->gate, OWN->gates);
-    if (product->bias) load(OWN->bias, product->bias + at->first_row * sizeof(float), size);
+    if (product->bias) load(OWN->bias, product->bias + (uint64_t)at->first_row * sizeof(float), size);
     for (int token = 0; token < at->tokens; token++) {
         const kq_tt_address output = element_at(product->output, at->first_token + token, at->first_row);
         float *results = OWN->results[token];

@@ -2,7 +2,7 @@
  * these waits; they follow MemoryOrdering.md and ManualTTSync.md of Tenstorrent's tt-isa-documentation. */
 #include "backend/tt/firmware/firmware.h"
 
-#define REGISTER(address) (*(volatile uint32_t *)(address))
+#define REGISTER(address) (*(volatile uint32_t *)at_address(address))
 #define NETWORK(offset) REGISTER(0xffb20000u + (offset))
 #define COPROCESSOR_DONE REGISTER(0xffe80004u)
 
@@ -104,7 +104,7 @@ void store(kq_tt_address to, const void *from, size_t size) {
 
 void call(kq_tt_routine routine, const void *values, const void *first, uintptr_t second) {
     publish();
-    ((void (*)(const void *, const void *, uintptr_t))routine)(values, first, second);
+    ((void (*)(const void *, const void *, uintptr_t))at_address(routine))(values, first, second);
     store_and_read_back(&COPROCESSOR_DONE, 0);
     fence();
 }

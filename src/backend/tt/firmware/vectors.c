@@ -26,7 +26,7 @@ void rms_norm(float *x, int count, kq_tt_address weight, float epsilon) {
 void load_elements(float *to, kq_element element, kq_tt_address row, int first, int count) {
     const size_t size = element == KQ_F32 ? 4 : 2;
     const uint16_t *halves = (const uint16_t *)scratch;
-    load(element == KQ_F32 ? to : scratch, row + first * size, count * size);
+    load(element == KQ_F32 ? to : scratch, row + (uint64_t)first * size, count * size);
     for (int i = 0; element != KQ_F32 && i < count; i++)
         to[i] = element == KQ_F16 ? kq_from_f16(halves[i]) : kq_from_bf16(halves[i]);
 }

@@ -4,8 +4,8 @@
 
 const kq_codec *codec_of(const kq_tt_weight *weight) {
 #define ADDRESS(name) &kq_##name,
-    static const kq_codec *const codecs[] = {KQ_FORMATS(ADDRESS)};
-    for (size_t i = 0; i < KQ_COUNT(codecs); i++)
+    static const kq_codec *const codecs[] = {KQ_FORMATS(ADDRESS) NULL};
+    for (size_t i = 0; codecs[i]; i++)
         if (codecs[i]->format.type.id == weight->type) return codecs[i];
     return NULL;
 }
@@ -16,13 +16,13 @@ void begin_fetch(const kq_tt_weight *weight, const kq_codec *codec, int band, in
     const kq_format *format = &codec->format;
     const int groups = kq_tt_groups_in(weight->columns, unit), halves = kq_tt_string_halves(format, groups);
     const uint32_t code_bytes = kq_tt_code_bytes(format, groups);
-    const kq_tt_address from =
-        weight->data + band * kq_tt_band_bytes(format, weight->columns) + unit * kq_tt_unit_bytes(format, KQ_TT_GROUPS);
+    const kq_tt_address from = weight->data + band * kq_tt_band_bytes(format, weight->columns) +
+                               (uint64_t)unit * kq_tt_unit_bytes(format, KQ_TT_GROUPS);
     uint8_t *rest = (uint8_t *)to->strings + halves * HALF_PLANE;
     if (groups < KQ_TT_GROUPS) memset(rest, 0, sizeof to->strings - halves * HALF_PLANE);
     begin_load(to->codes, from, code_bytes);
     begin_load(to->strings, from + code_bytes, halves * HALF_PLANE);
-    if (halves % 2) begin_load(rest, from + code_bytes + (halves - 1) * HALF_PLANE, HALF_PLANE);
+    if (halves % 2) begin_load(rest, from + code_bytes + (uint64_t)(halves - 1) * HALF_PLANE, HALF_PLANE);
 }
 
 /* Bits above `count` may hold anything. */
@@ -40,7 +40,7 @@ static void gather_words(const uint32_t *planes, int words, int row, kq_packed *
     uint32_t own[8];
     for (int i = 0; i < 8; i++) {
         const int at = kq_tt_code_at(row, i);
-        uint32_t packed[8], code[8];
+        uint32_t packed[8] = {0}, code[8];
         for (int word = 0; word < words; word++) packed[word] = planes[word * KQ_TT_BAND + at % KQ_TT_BAND];
         kq_unpack_codes(packed, words, code);
         own[i] = code[at / KQ_TT_BAND];
