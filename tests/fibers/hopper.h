@@ -31,7 +31,7 @@ KQ_INLINE void kq_pin(void *registers, int count) { (void)registers, (void)count
 KQ_INLINE void kq_pin_floats(float *registers, int count) { (void)registers, (void)count; }
 KQ_INLINE void kq_publish_operands(void) {}
 KQ_INLINE void kq_give_registers(void) {}
-KQ_INLINE void kq_take_registers(void) {}
+KQ_INLINE void kq_take_registers(int blocks) { (void)blocks; }
 
 KQ_INLINE void kq_barrier_arrive(kq_barrier *barrier) {
     kq_sync_warp();

@@ -59,7 +59,7 @@ static choice choose(const kq_gpu_queue *queue, kq_attention_args *args) {
               large_row_tiles = count_row_tiles(batch, args->sharing, KQ_HOPPER_ATTENTION_ROWS);
     const int large_tiles = large_row_tiles * args->kv_heads;
     if (gpu->hopper && args->head_size == KQ_HOPPER_HEAD_SIZE && tiles >= 2 * large_tiles &&
-        large_tiles * groups >= gpu->multiprocessors * tune("KQ_HATT", 2) / 3) {
+        large_tiles * groups >= gpu->multiprocessors * 2 / 3) {
         args->row_tiles = large_row_tiles;
         args->flag_count = 1 + large_tiles * KQ_ATTENTION_THREADS / KQ_WARP;
         return (choice){KQ_KERNEL_hopper_attend, large_tiles * groups, gpu->shared_bytes};
@@ -104,9 +104,8 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
     };
     carve(op, queue->limits, &(kq_carving){queue->workspace}, &args);
     const choice chosen = choose(queue, &args);
-    KQ_TRY(
-        kq_gpu_launch(queue, KQ_KERNEL_attention_prepare, args.tokens * args.kv_heads,
- KQ_MIN((args.sharing + 2) * KQ_WARP, KQ_ATTENTION_THREADS), 0, &args));
+    KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_attention_prepare, args.tokens * args.kv_heads,
+                         KQ_MIN((args.sharing + 2) * KQ_WARP, KQ_ATTENTION_THREADS), 0, &args));
     KQ_TRY(kq_gpu_launch(queue, chosen.kernel, chosen.blocks, KQ_ATTENTION_THREADS, chosen.shared_bytes, &args));
     if (!args.part_spans) return KQ_OK;
     const int slices = args.tokens * op->heads * (op->head_size / KQ_MERGE_CHANNELS);

@@ -43,7 +43,8 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
         return kq_gpu_launch(queue, KQ_KERNEL_delta_token, tokens * op->value_heads, 4 * size, 0, &args);
 
     const int carrying = queue->batch->run_count * op->value_heads * parts;
-    const int shared_floats = KQ_DELTA_CHUNK * (2 * 3 * size + KQ_DELTA_PART_ROWS * KQ_DELTA_CHAINS);
+    const int shared_floats =
+        KQ_DELTA_CHUNK * 2 * 3 * size + (KQ_DELTA_CHUNK + 1) * KQ_DELTA_PART_ROWS * KQ_DELTA_CHAINS;
     const int convolving =
         kq_blocks_for_warps(KQ_DIVIDE_UP(tokens, KQ_CONVOLVE_TOKENS) * all_heads(op), KQ_DELTA_THREADS);
     KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_delta_convolve, convolving, KQ_DELTA_THREADS, 0, &args));

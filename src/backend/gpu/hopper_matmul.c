@@ -5,15 +5,18 @@
 #include "backend/gpu/matrices.h"
 
 enum {
-    LEAST_TOKENS = 9,
+    LEAST_TOKENS = 2,
     SMALL_BYTES = 8 << 20,   /* of weights, which a kernel brings into the cache while the one before it runs */
-    LEAST_EXPERT_TOKENS = 4, /* on average */
+    LEAST_EXPERT_TOKENS = 2, /* on average */
     LEAST_ROWS = 256,        /* a smaller matrix is worth taking only in another's launch */
 };
 
 /* Experts' shares vary, so a job has room for more than the average. */
 static int routed_width(int rows, int experts) {
-    return rows <= 28 * (int64_t)experts ? 32 : rows <= 60 * (int64_t)experts ? 64 : 128;
+    return rows <= 12 * (int64_t)experts   ? 16
+           : rows <= 28 * (int64_t)experts ? 32
+           : rows <= 60 * (int64_t)experts ? 64
+                                           : 128;
 }
 
 size_t kq_hopper_sheets(const kq_gpu *gpu, int rows, int experts) {
@@ -45,17 +48,22 @@ static void add(kq_hopper_plan *plan, const kq_weight *weight, const kq_product 
     args->panels += KQ_DIVIDE_UP(weight->rows, KQ_PANEL_TILES * KQ_TILE_ROWS);
 }
 
+/* Up to 32 tokens, splitting the columns is faster unless the panels come near to filling the GPU. A narrow format has
+ * eight times the terms to pass through shared memory there, so it gains here even at a few tokens. */
+static bool is_worth_a_launch(const kq_gpu *gpu, const kq_weight *weight, int tokens) {
+    if (tokens > 32) return weight->rows >= LEAST_ROWS;
+    if (tokens <= KQ_TOKEN_GROUP && weight->format->family == KQ_FAMILY_WIDE) return false;
+    return weight->rows >= gpu->multiprocessors * (tokens > 16 ? 32 : 64);
+}
+
 bool kq_hopper_take(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_product *product, kq_gpu_routing *routing) {
     const kq_weight *weight = product->weight, *gate = product->gate;
     const bool paired = weight->rows % 2 == 0 && product->output->stride % 2 == 0 &&
                         product->output->stride <= UINT32_MAX && (uintptr_t)product->output->data % 8 == 0;
     if (!paired || weight->columns % KQ_STEP || weight->format->family == KQ_FAMILY_FLOAT) return false;
     if (gate && (product->add || gate->format->family == KQ_FAMILY_FLOAT)) return false;
-    /* Up to 32 tokens, splitting the columns is faster unless the panels come near to filling the GPU. */
-    const int least_rows = routing->ids         ? 0
-                           : routing->rows > 32 ? LEAST_ROWS
-                                                : gpu->multiprocessors * tune("KQ_H32", 64);
-    if (weight->rows < least_rows && find_launch(plan, weight->format, gate) == plan->count) return false;
+    const bool joins_others = find_launch(plan, weight->format, gate) < plan->count;
+    if (!routing->ids && !joins_others && !is_worth_a_launch(gpu, weight, routing->rows)) return false;
     if (routing->ids) routing->job_rows = routed_width(routing->rows, routing->experts);
     if (gate) add(plan, gate, product, KQ_END_STORE);
     add(plan, weight, product, gate ? KQ_END_GATE : product->add ? KQ_END_ADD : KQ_END_STORE);
@@ -70,12 +78,13 @@ static int64_t count_patches(const kq_hopper_args *args, int tokens) {
 
 /* Narrower patches keep more multiprocessors busy, but decode the weights more often. The costs are of one step. */
 static int choose_width(const kq_gpu *gpu, const kq_format *format, const kq_hopper_args *args) {
-    static const int wide_cost[KQ_HOPPER_WIDTHS] = {67, 79, 119}, narrow_cost[KQ_HOPPER_WIDTHS] = {75, 120, 210};
+    static const int wide_cost[KQ_HOPPER_WIDTHS] = {50, 72, 79, 119},
+                     narrow_cost[KQ_HOPPER_WIDTHS] = {50, 80, 120, 210};
     int best = 0;
     int64_t least = INT64_MAX;
     for (int width = 0; width < KQ_HOPPER_WIDTHS; width++) {
-        if (args->routing.ids && 32 << width == args->routing.job_rows) return width;
-        const int64_t patches = count_patches(args, 32 << width);
+        if (args->routing.ids && 16 << width == args->routing.job_rows) return width;
+        const int64_t patches = count_patches(args, 16 << width);
         const int64_t cost =
             (format->family == KQ_FAMILY_WIDE ? wide_cost : narrow_cost)[width] * KQ_MAX(patches, gpu->multiprocessors);
         if (cost < least) least = cost, best = width;
@@ -101,14 +110,14 @@ kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_q
         const int width = choose_width(gpu, format, args);
         const int kernel = KQ_KERNEL_hopper_matmul +
                            KQ_HOPPER_WIDTHS * kq_gpu_matrix_of(&(kq_weight){.format = format}).format + width;
-        const int tokens = args->routing.job_rows = 32 << width;
+        const int tokens = args->routing.job_rows = 16 << width;
         const int64_t patches = count_patches(args, tokens);
         const bool shares = KQ_HOPPER_BLOCKS(tokens) == 2 && patches >= 2 * (int64_t)gpu->multiprocessors;
         const int blocks = (int)KQ_MIN(patches, gpu->multiprocessors << shares);
         args->cuts = args->routing.ids || patches % blocks;
         const kq_gpu_prefetch small = {args->products->data, (int)KQ_MIN(args->products->expert_bytes, SMALL_BYTES)};
         if (!args->routing.ids) kq_divide_prefetch((kq_gpu_prefetch[2]){small}, blocks, args->own_weights);
-        KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)kernel, blocks, KQ_HOPPER_THREADS(tokens),
+        KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)kernel, blocks, KQ_HOPPER_THREADS,
                              shares ? KQ_HOPPER_BLOCK_SHARED(tokens) : KQ_HOPPER_SHARED, args));
     }
     return KQ_OK;

@@ -3,8 +3,10 @@
 
 #include "backend/gpu/matrices.h"
 
-/* What the L2 cache can take of the next op's weights without losing them before they are read. */
-enum { PREFETCHED_BYTES = 12 << 20 };
+/* Of the next op's weights: about what memory delivers between two kernels. More only delays the kernel that asks. */
+enum { PREFETCHED_BYTES = 6 << 20 };
+
+enum { MANY_ROWS_WARPS = 10, SORTING_WARPS = 8 };
 
 #define TYPE_ID(name) &kq_##name.format.type.id,
 static const uint32_t *const quantized_ids[] = {KQ_FORMATS(TYPE_ID)};
@@ -59,7 +61,7 @@ static kq_gpu_input describe_input(const kq_matmul_op *op, int rows) {
         .steps = KQ_DIVIDE_UP(columns, KQ_STEP),
         .rows = rows,
         .plain = input->element == KQ_F32 && columns % 8 == 0 && (uintptr_t)input->data % 16 == 0 &&
-                 (rows == 1 || input->stride % 4 == 0),
+                 ((rows == 1 && !op->outputs_only) || input->stride % 4 == 0),
     };
 }
 
@@ -104,19 +106,18 @@ static size_t workspace_bytes(const kq_gpu *gpu, const kq_op *op, const kq_limit
     return carving.used;
 }
 
-/* Until the launch divides them among its warps, the ranges' sizes are whole. Routed weights are not known yet. */
+/* Until the launch divides them among its blocks, the ranges' sizes are whole. Routed weights are not known yet. */
 static void find_upcoming(const kq_gpu_queue *queue, const kq_op *op, kq_gpu_prefetch upcoming[2]) {
     do op++;
     while (op < queue->end && op->kind != KQ_OP_MATMUL);
     if (op == queue->end || op->matmul.expert_ids) return;
     const kq_product *first = op->matmul.products;
-    const kq_weight *weights[2] = {first->weight, first->gate                    ? first->gate
-                                                  : op->matmul.product_count > 1 ? first[1].weight
-                                                                                 : NULL};
+    const kq_weight *weights[2] = {first->weight, first->gate};
+    if (!first->gate && op->matmul.product_count > 1) weights[1] = first[1].weight;
     for (int i = 0; i < 2 && weights[i]; i++) {
         const size_t size = kq_gpu_matrix_of(weights[i]).expert_bytes;
-        upcoming[i] = (kq_gpu_prefetch){
-            weights[i]->data, (int)KQ_MIN(size, (size_t)(tune("KQ_PREFETCH", 12) << 20) / (weights[1] ? 2 : 1))};
+        upcoming[i] =
+            (kq_gpu_prefetch){weights[i]->data, (int)KQ_MIN(size, (size_t)PREFETCHED_BYTES / (weights[1] ? 2 : 1))};
     }
 }
 
@@ -128,9 +129,10 @@ static kq_status launch_quantize(kq_gpu_queue *queue, kq_quantize_args *args) {
         KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_quantize, 1, KQ_QUANTIZE_THREADS, 0, args));
         args->sorts = false;
     }
-    const int turns = input->rows <= queue->gpu->multiprocessors ? 1 : input->norm ? 2 : 4;
-    const int warps = KQ_MAX(KQ_MIN(KQ_DIVIDE_UP(input->steps, turns), turns == 1 ? KQ_QUANTIZE_THREADS / KQ_WARP : 10),
-                             args->sorts ? 8 : 1);
+    int warps = KQ_MIN(input->steps, KQ_QUANTIZE_THREADS / KQ_WARP);
+    if (input->rows * input->steps > queue->gpu->multiprocessors * KQ_WARP)
+        warps = KQ_MIN(KQ_DIVIDE_UP(input->steps, input->norm ? 2 : 4), MANY_ROWS_WARPS);
+    if (args->sorts) warps = KQ_MAX(warps, SORTING_WARPS);
     return kq_gpu_launch(queue, KQ_KERNEL_quantize, 1 + input->rows, warps * KQ_WARP, 0, args);
 }
 
@@ -157,12 +159,10 @@ static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
         if (tokens == 1 || !handover || !kq_hopper_take(gpu, &plan, product, &quantize.routing))
             kq_gpu_add_product(&args, product);
 
+    if (!plan.count) find_upcoming(queue, whole, args.upcoming);
     kq_matvec_launch matvec;
-    if (tokens == 1 && kq_gpu_plan_matvec(gpu, &args, &matvec)) {
-        kq_gpu_prefetch upcoming[2] = {{NULL}};
-        find_upcoming(queue, whole, upcoming);
-        return kq_gpu_launch_matvec(queue, &matvec, upcoming);
-    }
+    if (tokens == 1 && kq_gpu_plan_matvec(gpu, &args, &matvec))
+        return kq_gpu_launch_matvec(queue, &matvec, args.upcoming);
 
     const kq_gpu_kernel kernel = args.product_count ? kq_gpu_choose_batch_kernel(gpu, &args) : KQ_KERNEL_COUNT;
     if (!plan.count) quantize.routing = args.routing, quantize.routing.places = NULL;

@@ -50,7 +50,7 @@ typedef struct {
     int32_t rows, job_rows; /* of the output; the most in a job */
     int32_t input_divisor;  /* output row / this is the input row */
     /* Where the rows are sorted by expert, in the workspace; NULL if they are taken as they come. The order has the
-     * output rows, and then their input rows. */
+     * output rows, and then, without `places`, their input rows. */
     int32_t *order, *job_count, *counters;
     kq_gpu_job *jobs;
     int32_t *places; /* if set, where each output row stands when every job is given job_rows */
@@ -134,6 +134,8 @@ typedef struct {
     const uint8_t *records[KQ_FAMILIES];
     kq_gpu_codebooks codebooks;
 
+    kq_gpu_prefetch upcoming[2];
+
     int32_t ring_at, ring_depth, slot_bytes, terms_at, area_bytes;
     int32_t round_tiles, round_steps;
     int32_t tile_reciprocal; /* 2^16 / round_tiles, rounded up */
@@ -148,6 +150,10 @@ enum {
     KQ_MAX_TOKEN_GROUPS = 4,
 };
 
+/* For a block that takes a square of this many float rows and tokens. */
+#define KQ_FLOAT_THREADS(side) ((side) * (side) / 16)
+#define KQ_FLOAT_SHARED(side) ((side) * (2 * KQ_SLAB + 4) * (int)sizeof(float))
+
 typedef enum { KQ_END_STORE, KQ_END_ADD, KQ_END_GATE } kq_hopper_ending; /* GATE: silu(output) * result */
 
 typedef struct {
@@ -161,12 +167,13 @@ typedef struct {
 enum {
     KQ_PANEL_TILES = 8, /* a block multiplies a panel of 128 rows */
     KQ_HOPPER_CONSUMERS = KQ_PANEL_TILES * KQ_WARP,
+    KQ_HOPPER_PRODUCERS = 4, /* warps */
+    KQ_HOPPER_THREADS = KQ_HOPPER_CONSUMERS + KQ_HOPPER_PRODUCERS * KQ_WARP,
     KQ_HOPPER_SHARED = 227 * 1024,
 };
 
-/* With 32 tokens a block is bound by the delays in decoding, and two share a multiprocessor. */
-#define KQ_HOPPER_BLOCKS(n) ((n) == 32 ? 2 : 1)
-#define KQ_HOPPER_THREADS(n) (KQ_HOPPER_CONSUMERS + ((n) == 32 ? KQ_WARP : 4 * KQ_WARP))
+/* With up to 32 tokens a block is bound by the delays in decoding, and two share a multiprocessor. */
+#define KQ_HOPPER_BLOCKS(n) ((n) <= 32 ? 2 : 1)
 #define KQ_HOPPER_BLOCK_SHARED(n) ((KQ_HOPPER_SHARED + 1024) / KQ_HOPPER_BLOCKS(n) - 1024)
 #define KQ_HANDOVER_FLOATS(n) (KQ_PANEL_TILES * KQ_TILE_ROWS * (n))
 

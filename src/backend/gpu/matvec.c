@@ -26,7 +26,7 @@ static int share_out(kq_matvec_args *args, int count, int blocks) {
     for (kq_matvec_share *share = args->shares; share < args->shares + count; used += share++->blocks) {
         const int tiles = count_tiles(&share->product);
         share->block_tiles = KQ_DIVIDE_UP(tiles, share->blocks);
-        if (tune("KQ_EVEN", 1)) share->blocks = KQ_DIVIDE_UP(tiles, share->block_tiles);
+        share->blocks = KQ_DIVIDE_UP(tiles, share->block_tiles);
         share->fuller_blocks = tiles - (share->block_tiles - 1) * share->blocks;
         share->first_block = used;
     }
@@ -49,8 +49,7 @@ static int plan_share(const kq_gpu *gpu, const kq_matvec_args *args, kq_matvec_s
     const int unit_bytes = share->area_bytes << share->paired, wanted_tiles = KQ_MIN(share->block_tiles, 2 * team);
     share->slot_bytes = side->family == KQ_FAMILY_FLOAT ? 0 : KQ_MAX(side[0].step_bytes, side[1].step_bytes);
     const int ring_room = room - KQ_MAX(KQ_MIN(wanted_tiles * unit_bytes, room / 4), unit_bytes);
-    const int depth =
-        KQ_MIN(KQ_DIVIDE_UP(share->block_tiles * steps, team), share->slot_bytes ? tune("KQ_DEPTH", MOST_DEPTH) : 1);
+    const int depth = KQ_MIN(KQ_DIVIDE_UP(share->block_tiles * steps, team), share->slot_bytes ? MOST_DEPTH : 1);
     share->ring_depth = gpu->hopper ? KQ_MAX(KQ_MIN(depth, ring_room / KQ_MAX(warps * share->slot_bytes, 1)), 1) : 0;
     share->terms_at = args->ring_at + warps * share->ring_depth * share->slot_bytes;
     share->round_tiles = KQ_MIN(wanted_tiles, (gpu->shared_bytes - share->terms_at) / unit_bytes);
@@ -91,9 +90,9 @@ bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matve
 
 kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, const kq_gpu_prefetch upcoming[2]) {
     kq_matvec_args *args = &launch->args;
-    /* If the rings hold all the weights, memory would idle until the next kernel starts. */
+    /* If the rings hold nearly all the weights, memory would idle until the next kernel starts. */
     const kq_matvec_share *first = args->shares;
-    if (first->ring_depth * launch->warps >= (first->block_tiles * args->input.steps) << first->paired)
+    if (first->ring_depth * launch->warps * 3 / 2 >= (first->block_tiles * args->input.steps) << first->paired)
         kq_divide_prefetch(upcoming, launch->blocks, args->upcoming);
     /* A matvec lets its successor start only once all before it have ended, the routing among them. */
     args->awaits_routing = queue->previous != KQ_KERNEL_matvec;

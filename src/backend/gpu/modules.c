@@ -6,6 +6,7 @@
 
 #define KERNEL(module, name, cached) {#module, "kq_" #name, cached},
 #define HOPPER_MATMULS(format)                         \
+    KERNEL(hopper_##format, hopper_16_##format, false) \
     KERNEL(hopper_##format, hopper_32_##format, false) \
     KERNEL(hopper_##format, hopper_64_##format, false) KERNEL(hopper_##format, hopper_128_##format, false)
 

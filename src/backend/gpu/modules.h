@@ -12,6 +12,8 @@
     X(matvec, matvec, false)                       \
     X(split_1, split_1, false)                     \
     X(split_4, split_4, false)                     \
+    X(floats, floats_32, false)                    \
+    X(floats, floats_64, false)                    \
     X(sweep, sweep, true)                          \
     X(attention_prepare, attention_prepare, false) \
     X(attention, attend_spans, false)              \
@@ -35,7 +37,7 @@
     X(hopper_attention, hopper_attend, false) \
     X(hopper_measure, hopper_measure_products, false)
 
-enum { KQ_HOPPER_WIDTHS = 3 }; /* 32, 64 and 128 tokens */
+enum { KQ_HOPPER_WIDTHS = 4 }; /* 16, 32, 64 and 128 tokens */
 
 #define KQ_KERNEL_ID(module, name, cached) KQ_KERNEL_##name,
 typedef enum {

@@ -1,6 +1,7 @@
 /* Turning ops into kernel launches. */
 #pragma once
 
+#include "backend/carve.h"
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/layout.h"
 
@@ -47,21 +48,3 @@ static inline kq_gpu_rows kq_gpu_rows_of(const kq_value *value) {
 }
 
 static inline const void *kq_vector_data(const kq_vector *vector) { return vector ? vector->data : NULL; }
-
-/* Hands out aligned pieces of a workspace. With no memory it only adds up their sizes. */
-typedef struct {
-    uint8_t *memory;
-    size_t used;
-} kq_carving;
-
-static inline void *kq_carve(kq_carving *carving, size_t size) {
-    void *piece = carving->memory ? carving->memory + carving->used : NULL;
-    carving->used += KQ_ROUND_UP(size, KQ_ALIGNMENT);
-    return piece;
-}
-
-#include <stdlib.h>
-static inline int tune(const char *name, int otherwise) {
-    const char *v = getenv(name);
-    return v ? atoi(v) : otherwise;
-}

@@ -1,7 +1,6 @@
 /* Running a schedule: decode steps replay a captured graph, and other batches launch their kernels one by one. */
-#include <stdio.h>
+
 #include <stdlib.h>
-#include <string.h>
 
 #include "backend/gpu/matmul_args.h"
 #include "backend/gpu/mixer_args.h"
@@ -44,11 +43,6 @@ size_t kq_gpu_memory_bytes(const kq_device *device, const kq_op *op, int context
     return entry_of(op)->memory_bytes ? entry_of(op)->memory_bytes(op, context) : 0;
 }
 
-static struct {
-    int count;
-    int kernel[4096], blocks[4096], shared[4096];
-} trace;
-
 kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes,
                         const void *args) {
     const kq_gpu *gpu = queue->gpu;
@@ -58,9 +52,6 @@ kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, i
         gpu->hopper && queue->overlaps};
     queue->overlaps = true;
     queue->previous = kernel;
-    if (queue->stamp && tune("KQ_TRACE", 0))
-        queue->stamp++, trace.kernel[trace.count] = kernel, trace.blocks[trace.count] = blocks,
-                        trace.shared[trace.count++] = shared_bytes;
     void *parameters[] = {(void *)args, &queue->stamp};
     return kq_driver_check(&gpu->driver, gpu->driver.launch(&launch, gpu->modules.functions[kernel], parameters, NULL),
                            kq_gpu_kernel_name(kernel));
@@ -75,7 +66,7 @@ static kq_status launch_ops(kq_gpu *gpu, const kq_schedule *schedule, int first,
                           schedule->workspace,
                           (uint8_t *)schedule->workspace + step_room(&schedule->limits),
                           schedule->ops + end};
-    if (tune("KQ_TRACE", 0)) queue.stamp = (uint64_t *)gpu->staging, trace.count = 0;
+
     kq_status status = KQ_OK;
     gpu->in_step = true;
     for (const kq_op *op = schedule->ops + first; op < queue.end && status == KQ_OK; op++) {
@@ -135,45 +126,6 @@ static void describe_step(const kq_batch *batch, prepared *own) {
     for (int i = 0; i < batch->outputs; i++) own->entries[i].output_token = batch->output_tokens[i];
 }
 
-static kq_status traced(kq_gpu *gpu, const kq_schedule *schedule, int first, const kq_batch *batch) {
-    static uint64_t stamps[8192 * 5];
-    static int calls;
-    void *replay;
-    KQ_TRY(capture(gpu, schedule, batch, first, &replay));
-    memset(stamps, 0, sizeof stamps);
-    KQ_TRY(kq_gpu_write(&gpu->base, gpu->staging, stamps, sizeof stamps));
-    KQ_TRY(KQ_DRIVE(gpu, replay_launch, replay, gpu->stream));
-    KQ_TRY(kq_gpu_read(&gpu->base, stamps, gpu->staging, sizeof stamps));
-    gpu->driver.replay_destroy(replay);
-    if (++calls != tune("KQ_TRACE", 0)) return KQ_OK;
-    fprintf(stderr, "trace %d tokens at %d: %d kernels, %.0f us\n", batch->tokens, batch->runs->position, trace.count,
-            (stamps[trace.count] - stamps[1]) / 1e3);
-    bool seen[4096] = {0};
-    for (int i = 1; i < trace.count; i++) {
-        if (seen[i]) continue;
-        double sum = 0;
-        int n = 0;
-        double marks[7] = {0};
-        for (int j = i; j < trace.count; j++)
-            if (trace.kernel[j] == trace.kernel[i] && trace.blocks[j] == trace.blocks[i] &&
-                trace.shared[j] == trace.shared[i] &&
-                (trace.shared[i] == 0 ||
-                 (trace.kernel[j - 1] == trace.kernel[i - 1] && trace.shared[j - 1] == trace.shared[i - 1]))) {
-                seen[j] = true, sum += (double)(int64_t)(stamps[j + 1] - stamps[j]) / 1e3, n++;
-                for (int k = 0; k < 7; k++) marks[k] += (double)(int64_t)(stamps[8192 + 8 * j + k] - stamps[j]) / 1e3;
-            }
-        if (sum * 100 < (stamps[trace.count] - stamps[1]) / 1e3) continue;
-        fprintf(stderr, " %s b%d s%d: %dx%.1f=%.0f;", kq_gpu_kernel_name(trace.kernel[i]) + 3, trace.blocks[i],
-                trace.shared[i] >> 10, n, sum / n, sum);
-        if (stamps[8192 + 8 * i] && tune("KQ_MARKS", 0)) {
-            for (int k = 0; k < 7; k++) fprintf(stderr, " %.1f", marks[k] / n);
-            fprintf(stderr, "\n");
-        }
-    }
-    fprintf(stderr, "\n");
-    return KQ_OK;
-}
-
 /* Runs the batch as a graph, so that launching takes no time, with each op's kernels noting when they end. The first op
  * has no op before it, and counts as zero. */
 static kq_status time_ops(kq_gpu *gpu, const kq_schedule *schedule, int first, const kq_batch *batch, uint64_t *ends) {
@@ -202,7 +154,7 @@ static kq_status run(kq_gpu *gpu, const kq_schedule *schedule, int first, const 
         free(ends);
         return status;
     }
-    if (tune("KQ_TRACE", 0)) return traced(gpu, schedule, first, batch);
+
     const bool captured =
         first == 0 && kq_is_decode(batch) && batch->outputs == batch->tokens && batch->tokens <= MOST_GRAPHS;
     if (captured && own->replays[batch->tokens - 1])

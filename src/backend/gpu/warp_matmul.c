@@ -1,4 +1,4 @@
-/* Launching the split and sweep kernels: how each divides its shared memory and its work. */
+/* Launching the split, sweep and float kernels: how each divides its shared memory and its work. */
 #include <limits.h>
 
 #include "backend/gpu/matrices.h"
@@ -7,6 +7,7 @@ enum {
     SPLIT_WARPS = KQ_SPLIT_THREADS / KQ_WARP,
     SWEEP_WARPS = KQ_SWEEP_THREADS / KQ_WARP,
     MOST_JOB_ROWS = KQ_MAX_TOKEN_GROUPS * KQ_TOKEN_GROUP,
+    RING_DEPTH = 2,
     SWEEP_WARP_ITEMS = 16, /* enough to hide a block's start */
 };
 
@@ -86,15 +87,21 @@ static kq_status launch_split(kq_gpu_queue *queue, kq_gpu_kernel kernel, kq_matm
               stage_bytes = SPLIT_WARPS * args->slot_bytes;
 
     args->ring_at = codebooks_end(args);
-    const int depth = KQ_MIN(KQ_MIN(warp_items, tune("KQ_SDEPTH", 2)),
-                             (gpu->shared_bytes - args->ring_at) * tune("KQ_SROOM", 50) / 100 / KQ_MAX(stage_bytes, 1));
+    const int depth =
+        KQ_MIN(KQ_MIN(warp_items, RING_DEPTH), (gpu->shared_bytes - args->ring_at) / 2 / KQ_MAX(stage_bytes, 1));
     args->ring_depth = gpu->hopper ? KQ_MAX(depth, 1) : 0;
     args->terms_at = args->ring_at + args->ring_depth * stage_bytes;
     shape_rounds(args, block_units, SPLIT_WARPS, (gpu->shared_bytes - args->terms_at) / term_bytes);
     args->area_bytes = (1 + args->round_steps * most_step_terms(args)) * term_bytes;
+    kq_divide_prefetch(args->upcoming, blocks, args->upcoming);
 
     return kq_gpu_launch(queue, kernel, blocks, KQ_SPLIT_THREADS, args->terms_at + args->round_tiles * args->area_bytes,
                          args);
+}
+
+static bool all_floats(const kq_matmul_args *args) {
+    EACH_MATRIX(args, matrix) if (matrix->family != KQ_FAMILY_FLOAT) return false;
+    return true;
 }
 
 kq_gpu_kernel kq_gpu_choose_batch_kernel(const kq_gpu *gpu, kq_matmul_args *args) {
@@ -104,7 +111,12 @@ kq_gpu_kernel kq_gpu_choose_batch_kernel(const kq_gpu *gpu, kq_matmul_args *args
     const int64_t matrices = KQ_MIN(routing->rows, routing->experts);
     const int64_t tasks = matrices * KQ_DIVIDE_UP(rows, MOST_JOB_ROWS) * args->units;
     routing->job_rows = MOST_JOB_ROWS;
-    if (rows > KQ_TOKEN_GROUP / (routing->ids ? 2 : 1) && tasks >= (int64_t)gpu->multiprocessors * tune("KQ_SWEEP", 16))
+    if (all_floats(args) && rows > 2 * KQ_TOKEN_GROUP && tasks >= gpu->multiprocessors) {
+        if (rows <= MOST_JOB_ROWS || tasks < 8 * (int64_t)gpu->multiprocessors) return KQ_KERNEL_floats_32;
+        routing->job_rows = 64;
+        return KQ_KERNEL_floats_64;
+    }
+    if (rows > KQ_TOKEN_GROUP / (routing->ids ? 2 : 1) && tasks >= (int64_t)gpu->multiprocessors * 2 * SWEEP_WARPS)
         return KQ_KERNEL_sweep;
     const bool fits = least_terms(args) * MOST_JOB_ROWS * KQ_TILE_ROWS * (int)sizeof(float) <= gpu->shared_bytes / 3;
     if (rows > KQ_TOKEN_GROUP && tasks >= gpu->multiprocessors / 2 &&
@@ -118,7 +130,7 @@ static kq_status launch_sweep(kq_gpu_queue *queue, kq_matmul_args *args) {
     const int gate_bytes = MOST_JOB_ROWS * KQ_TILE_ROWS * SWEEP_WARPS * (int)sizeof(float);
     args->terms_at = codebooks_end(args);
     args->ring_at = args->terms_at + (args->sides == 2 ? gate_bytes : 0);
-    args->ring_depth = queue->gpu->hopper ? 2 : 0;
+    args->ring_depth = queue->gpu->hopper ? RING_DEPTH : 0;
 
     args->warp_units = KQ_MAX(SWEEP_WARP_ITEMS / (args->input.steps * args->sides), 1);
     const int blocks = args->most_jobs * KQ_DIVIDE_UP(args->units, args->warp_units * SWEEP_WARPS);
@@ -126,7 +138,18 @@ static kq_status launch_sweep(kq_gpu_queue *queue, kq_matmul_args *args) {
                          args->ring_at + args->ring_depth * SWEEP_WARPS * args->slot_bytes, args);
 }
 
+static kq_status launch_floats(kq_gpu_queue *queue, kq_gpu_kernel kernel, kq_matmul_args *args) {
+    const int side = args->routing.job_rows;
+    args->units = 0;
+    for (kq_gpu_product *product = args->products; product < args->products + args->product_count; product++)
+        product->first_unit = args->units, args->units += KQ_DIVIDE_UP(product->rows, side);
+    const int blocks = args->units * args->most_jobs;
+    return kq_gpu_launch(queue, kernel, blocks, KQ_FLOAT_THREADS(side),
+                         kq_spreading_shared(queue->gpu, blocks, KQ_FLOAT_SHARED(side)), args);
+}
+
 kq_status kq_gpu_launch_batch(kq_gpu_queue *queue, kq_gpu_kernel kernel, kq_matmul_args *args) {
     args->most_jobs = kq_gpu_most_jobs(&args->routing);
+    if (kernel == KQ_KERNEL_floats_32 || kernel == KQ_KERNEL_floats_64) return launch_floats(queue, kernel, args);
     return kernel == KQ_KERNEL_sweep ? launch_sweep(queue, args) : launch_split(queue, kernel, args);
 }

@@ -164,7 +164,9 @@ KQ_INLINE void kq_copy_barrier_init(kq_barrier *barrier, int copies) {
 }
 
 /* Whether weights come through rings in shared memory (see ring.h). The host plans those for Hopper alone. */
-#define KQ_STAGES(ring_depth) (__CUDA_ARCH__ == 900)
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define KQ_STAGES(ring_depth) true
+#endif
 
 /* A warp starts to copy a multiple of 16 bytes, perhaps none, from global to shared memory. They are `streamed` if
  * nobody else will want them from the cache. */

@@ -6,7 +6,7 @@ enum { CHUNK = KQ_DELTA_CHUNK, ROWS = KQ_DELTA_PART_ROWS, WARPS = ROWS / KQ_DELT
 
 typedef struct {
     kq_barrier filled[2];
-    kq_delta_scalars scalars[2][CHUNK + 2]; /* those past the last token do not fold */
+    kq_delta_scalars scalars[2][CHUNK + 1]; /* those past the last token do not fold */
 } block_memory;
 
 typedef struct {
@@ -15,7 +15,7 @@ typedef struct {
     block_memory *shared;
 } block_work;
 
-/* Two of [query, key, value][token][channel], and then each warp's chains of its outputs: [token][pair][chain][row]. */
+/* Two of [query, key, value][token][channel], and then each warp's chains of its outputs. */
 KQ_INLINE float *buffer_at(int size, int index) { return (float *)kq_shared() + (size_t)(index * 3 * CHUNK * size); }
 
 KQ_INLINE int kept_tokens(const block_work *work) { return work->run.count - work->run.tentative; }
@@ -50,7 +50,7 @@ KQ_INLINE void feed(const kq_delta_args *args, const block_work *work) {
             if (i < tokens && lane == i) decayed = next;
             if (i < tokens) gain = next < KQ_LEAST_GAIN ? 1 : next;
         }
-        if (lane < CHUNK + 2) work->shared->scalars[chunk % 2][lane] = kq_scalars_of(decayed, beta, size);
+        if (lane <= CHUNK) work->shared->scalars[chunk % 2][lane] = kq_scalars_of(decayed, beta, size);
         kq_sync_block();
         done += tokens;
         if (lane == 0 && done == kept_tokens(work)) *kept_gain = gain;
@@ -59,68 +59,69 @@ KQ_INLINE void feed(const kq_delta_args *args, const block_work *work) {
 
 typedef struct {
     kq_state_rows rows;
-    kq_float_pair recalled; /* with the current token's key */
+    kq_chain keys[2];       /* the current token's and the next one's, by turns */
+    kq_float_pair recalled; /* with the current key */
 } carried;
+
+/* Where the warp keeps a token's chain of a pair of rows. Two chains make a quad, and the padding spreads the banks. */
+enum { CHAIN_QUADS = 4 * CHUNK + 4 };
+
+KQ_INLINE int chain_quad(int chain, int token, int pair) { return chain / 2 * CHAIN_QUADS + 4 * token + pair; }
 
 /* The next token's dots are started before this one's outputs, which then fill the wait for their sums. A fold has to
  * come between the two. */
-KQ_INLINE kq_float_pair take_token(carried *state, int size, const float *query_at, const kq_chain *key,
-                                   const kq_chain *next_key, kq_float_pair value, kq_delta_scalars scalars,
-                                   float next_fold, bool folds) {
+KQ_INLINE void take_token(carried *state, int size, const float *query_at, int key, const kq_delta_scalars *scalars,
+                          int row, bool folds, kq_float_pair *chains) {
+    const float *key_at = query_at + (size_t)CHUNK * size;
     kq_chain query;
+    kq_load_chain(key_at + size, size, state->keys[1 - key].quad); /* past the chunk's end, nothing uses it */
     kq_load_chain(query_at, size, query.quad);
-    kq_delta_update(&state->rows, size, key, value, state->recalled, scalars.gain, scalars.rate);
-    if (!folds) state->recalled = kq_whole_dots(&state->rows, size, next_key);
-    const kq_float_pair outputs = kq_chain_dots(&state->rows, size, &query);
-    if (folds) {
-        kq_fold_state(&state->rows, size, next_fold);
-        state->recalled = kq_whole_dots(&state->rows, size, next_key);
-    }
-    return outputs;
+    const kq_delta_scalars own = scalars[0];
+    const kq_float_pair value = *(const kq_float_pair *)(key_at + (CHUNK * size + row));
+    kq_delta_update(&state->rows, size, &state->keys[key], value, state->recalled, own.gain, own.rate);
+    if (!folds) state->recalled = kq_whole_dots(&state->rows, size, &state->keys[1 - key]);
+    *chains = kq_chain_dots(&state->rows, size, &query);
+    if (!folds) return;
+    if (scalars[1].fold != 1) kq_fold_state(&state->rows, size, scalars[1].fold);
+    state->recalled = kq_whole_dots(&state->rows, size, &state->keys[1 - key]);
 }
 
 KQ_INLINE void take_chunk(const block_work *work, int chunk, int tokens, int row, carried *state,
                           kq_float_pair *chains) {
+    enum { AT_ONCE = 4 };
     const int size = work->size;
-    const float *queries = buffer_at(size, chunk % 2), *keys = queries + (size_t)CHUNK * size,
-                *values = keys + (CHUNK * size + row);
+    const float *queries = buffer_at(size, chunk % 2);
     const kq_delta_scalars *scalars = work->shared->scalars[chunk % 2];
-    kq_chain key[2];
-    kq_load_chain(keys, size, key[0].quad);
-    kq_delta_scalars own = scalars[0], next = scalars[1];
-    kq_float_pair value = *(const kq_float_pair *)values;
-    if (own.fold != 1) kq_fold_state(&state->rows, size, own.fold);
-    state->recalled = kq_whole_dots(&state->rows, size, &key[0]);
+    kq_load_chain(queries + (size_t)CHUNK * size, size, state->keys[0].quad);
+    const uint32_t folds = kq_ballot(scalars[kq_lane_id() % CHUNK].fold != 1);
+    if (folds & 1) kq_fold_state(&state->rows, size, scalars->fold);
+    state->recalled = kq_whole_dots(&state->rows, size, &state->keys[0]);
     KQ_NO_UNROLL
-    for (int first = 0; first < tokens; first += 2) {
-        KQ_UNROLL
-        for (int i = 0; i < 2; i++) {
-            const int token = first + i;
-            const size_t at = (size_t)token * size;
-            if (token >= tokens) continue;
-            /* Past the chunk's end these read whatever follows, and nothing uses it. */
-            kq_load_chain(keys + at + size, size, key[1 - i].quad);
-            const kq_delta_scalars after = scalars[token + 2];
-            const kq_float_pair next_value = *(const kq_float_pair *)(values + at + size);
-            chains[(size_t)token * KQ_WARP] =
-                next.fold != 1
-                    ? take_token(state, size, queries + at, &key[i], &key[1 - i], value, own, next.fold, true)
-                    : take_token(state, size, queries + at, &key[i], &key[1 - i], value, own, 1, false);
-            own = next, next = after, value = next_value;
+    for (int token = 0; token < tokens;) {
+        if (token + AT_ONCE <= tokens && !((folds & ((1u << CHUNK) - 1)) >> (token + 1) & ((1u << AT_ONCE) - 1))) {
+            KQ_UNROLL
+            for (int i = 0; i < AT_ONCE; i++, token++)
+                take_token(state, size, queries + (size_t)token * size, i % 2, scalars + token, row, false,
+                           chains + (size_t)8 * token);
+            continue;
         }
+        take_token(state, size, queries + (size_t)token * size, 0, scalars + token, row, true,
+                   chains + (size_t)8 * token);
+        state->keys[0] = state->keys[1];
+        token++;
     }
 }
 
 /* Lane 4i + p adds up the chains of the warp's pair of rows p, for tokens i and 8 + i. */
 KQ_INLINE void store_outputs(const kq_delta_args *args, const block_work *work, int chunk, int done,
-                             const kq_float_pair *chains) {
+                             const kq_float_quad *chains) {
     const int pair = kq_lane_id() % 4, row = work->part * ROWS + kq_warp_id() * KQ_DELTA_WARP_ROWS + 2 * pair;
     KQ_UNROLL
     for (int first = 0; first < CHUNK; first += 8) {
         const int token = first + kq_lane_id() / 4;
         if (token >= chunk_tokens(work, done)) continue;
-        const kq_float_quad *quads = (const kq_float_quad *)(chains + (token * KQ_WARP + pair * KQ_DELTA_CHAINS));
-        const kq_float_quad a = quads[0], b = quads[1], c = quads[2], d = quads[3];
+        const kq_float_quad a = chains[chain_quad(0, token, pair)], b = chains[chain_quad(2, token, pair)];
+        const kq_float_quad c = chains[chain_quad(4, token, pair)], d = chains[chain_quad(6, token, pair)];
         kq_float_pair outputs;
         KQ_UNROLL
         for (int r = 0; r < 2; r++)
@@ -145,15 +146,17 @@ KQ_INLINE void carry_run(const kq_delta_args *args, int size) {
     }
     const int row = kq_first_state_row(work.part * WARPS + warp);
     float *kept = kq_delta_state(args, work.run.slot, work.head);
-    kq_float_pair *chains = (kq_float_pair *)buffer_at(size, 2) + (size_t)warp * CHUNK * KQ_WARP;
-    carried state = {kq_load_state(kept, size, row, work.run.position == 0), {{0, 0}}};
+    kq_float_quad *chains = (kq_float_quad *)buffer_at(size, 2) + chain_quad(warp * KQ_DELTA_CHAINS, 0, 0);
+    kq_float_pair *own_chain =
+        (kq_float_pair *)(chains + chain_quad(kq_lane_id() / 4, 0, kq_lane_id() % 4)) + kq_lane_id() / 4 % 2;
+    carried state;
+    state.rows = kq_load_state(kept, size, row, work.run.position == 0);
     kq_await_previous();
     kq_release_next();
     for (int chunk = 0, done = 0; done < work.run.count; chunk++) {
         kq_sync_block();
         kq_barrier_wait(shared.filled + chunk % 2, chunk / 2 % 2);
-        take_chunk(&work, chunk, chunk_tokens(&work, done), row, &state,
-                   chains + (kq_lane_id() % 4 * KQ_DELTA_CHAINS + kq_lane_id() / 4));
+        take_chunk(&work, chunk, chunk_tokens(&work, done), row, &state, own_chain);
         kq_sync_warp();
         store_outputs(args, &work, chunk, done, chains);
         done += chunk_tokens(&work, done);

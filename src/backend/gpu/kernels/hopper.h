@@ -108,9 +108,12 @@ KQ_INLINE void kq_barrier_arrive(kq_barrier *barrier) {
 KQ_INLINE void kq_await_turn(int turn) { asm volatile("bar.sync %0, 256;" ::"r"(1 + turn) : "memory"); }
 KQ_INLINE void kq_give_turn(int turn) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + turn) : "memory"); }
 
-/* Of three warpgroups, one gives up its registers to the other two. */
+/* Of three warpgroups, one gives up its registers to the other two. One or two blocks share the multiprocessor. */
 KQ_INLINE void kq_give_registers(void) { asm volatile("setmaxnreg.dec.sync.aligned.u32 24;"); }
-KQ_INLINE void kq_take_registers(void) { asm volatile("setmaxnreg.inc.sync.aligned.u32 240;"); }
+KQ_INLINE void kq_take_registers(int blocks) {
+    if (blocks == 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
+    else asm volatile("setmaxnreg.inc.sync.aligned.u32 104;");
+}
 
 /* A warp hands what it has written to global memory to a warp of another block. */
 KQ_INLINE void kq_raise_flag(int32_t *flag, int value) {

@@ -1,7 +1,7 @@
 /* Products of many tokens on Hopper. It is compiled once for each KQ_FORMAT.
  *
- * Each block stays on its multiprocessor, and takes patches of 128 rows by n tokens: one warp fetches, and two
- * warpgroups multiply. The last patches are cut along the columns so that all blocks finish together. A cut keeps the
+ * Each block stays on its multiprocessor, and takes patches of 128 rows by n tokens: one warpgroup fetches, and two
+ * multiply. The last patches are cut along the columns so that all blocks finish together. A cut keeps the
  * order of additions: a block does the head of a patch first and hands over the sums; the next block does its tail
  * last. */
 #include "backend/gpu/kernels/hopper_step.h"
@@ -62,7 +62,8 @@ KQ_INLINE const kq_hopper_product *product_of(const kq_hopper_args *args, int pa
     return &args->products[index];
 }
 
-KQ_INLINE void produce(const kq_hopper_args *args, int n, int block) {
+/* A warp takes a tenth of a microsecond to start a copy, so several share a stage's. */
+KQ_INLINE void produce(const kq_hopper_args *args, int n, int block, int producer) {
     const int step_bytes = kq_tile_bytes(FORMAT, KQ_STEP);
     int index = 0, parity = 1;
     piece work;
@@ -80,11 +81,13 @@ KQ_INLINE void produce(const kq_hopper_args *args, int n, int block) {
              left--, sheet += KQ_SHEET_BYTES, weights += step_bytes) {
             uint8_t *stage = stage_at(n, index);
             kq_barrier_wait(emptied(index), parity);
-            kq_copy_start(filled(index), stage, sheet + (size_t)(part * margin_at(n)), margin_at(n), false);
-            kq_copy_start(filled(index), stage + margin_at(n), sheet + (KQ_SHEET_MARGIN + part * margin_bytes(n)),
-                          margin_bytes(n), false);
+            if (producer == 0)
+                kq_copy_start(filled(index), stage, sheet + (size_t)(part * margin_at(n)), margin_at(n), false);
+            if (producer == 1)
+                kq_copy_start(filled(index), stage + margin_at(n), sheet + (KQ_SHEET_MARGIN + part * margin_bytes(n)),
+                              margin_bytes(n), false);
             KQ_NO_UNROLL
-            for (int tile = 0; tile < KQ_PANEL_TILES; tile++)
+            for (int tile = producer; tile < KQ_PANEL_TILES; tile += KQ_HOPPER_PRODUCERS)
                 kq_copy_start(filled(index), stage + (weights_at(n) + tile * step_bytes),
                               weights + (size_t)(tile * args->steps) * step_bytes, tile < tiles ? step_bytes : 0,
                               false);
@@ -181,7 +184,7 @@ KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint3
                                     warp / 4};
             kq_barrier_wait(filled(index), (int)(count / stage_count(n) & 1));
             if (FORMAT->family == KQ_FAMILY_NARROW) kq_narrow_hopper_step(CODEC, n, &stage, sums);
-            else if (n == 2 * KQ_FEW_SUMS) kq_wide_warp_step(CODEC, &stage, sums);
+            else if (n <= KQ_FEW_TOKENS) kq_wide_warp_step(CODEC, n, &stage, sums);
             else kq_wide_hopper_step(CODEC, n, &stage, sums);
             kq_barrier_arrive(emptied(index));
         }
@@ -207,16 +210,17 @@ KQ_INLINE void multiply(const kq_hopper_args *args, int n) {
     else kq_sync_block();
     const int warp = kq_uniform(kq_warp_id());
     if (warp >= KQ_PANEL_TILES) {
-        if (KQ_HOPPER_BLOCKS(n) == 1) kq_give_registers();
-        if (warp == KQ_PANEL_TILES) produce(args, n, block);
+        kq_give_registers();
+        produce(args, n, block, warp - KQ_PANEL_TILES);
     } else {
-        if (KQ_HOPPER_BLOCKS(n) == 1) kq_take_registers();
+        kq_take_registers(KQ_HOPPER_BLOCKS(n));
         consume(args, n, block, codebooks);
     }
 }
 
 #define KERNEL(n) \
-    KQ_KERNEL(KQ_JOIN(kq_hopper_##n##_, KQ_FORMAT), kq_hopper_args, KQ_HOPPER_THREADS(n), KQ_HOPPER_BLOCKS(n))
+    KQ_KERNEL(KQ_JOIN(kq_hopper_##n##_, KQ_FORMAT), kq_hopper_args, KQ_HOPPER_THREADS, KQ_HOPPER_BLOCKS(n))
+KERNEL(16) { multiply(args, 16); }
 KERNEL(32) { multiply(args, 32); }
 KERNEL(64) { multiply(args, 64); }
 KERNEL(128) { multiply(args, 128); }

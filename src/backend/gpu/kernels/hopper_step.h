@@ -5,7 +5,7 @@
 #include "backend/gpu/kernels/planes.h"
 #include "format/activation.h"
 
-enum { KQ_MAX_SUMS = KQ_SHEET_ROWS / 2, KQ_FEW_SUMS = 32 / 2 };
+enum { KQ_MAX_SUMS = KQ_SHEET_ROWS / 2, KQ_FEW_TOKENS = 32, KQ_FEW_SUMS = KQ_FEW_TOKENS / 2 };
 
 typedef struct {
     const uint8_t *bundles, *margin, *weights; /* in shared memory */
@@ -96,7 +96,7 @@ KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage 
 }
 
 /* With so few tokens a warpgroup's products would mostly wait for each other, so each warp does its own. */
-KQ_INLINE void kq_wide_warp_step(const kq_codec *codec, const kq_stage *stage, float *sums) {
+KQ_INLINE void kq_wide_warp_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
     const kq_format *format = &codec->format;
     const int lane = kq_lane_id();
     int high_sums[KQ_FEW_SUMS] = {0}, low_sums[KQ_FEW_SUMS] = {0};
@@ -111,6 +111,7 @@ KQ_INLINE void kq_wide_warp_step(const kq_codec *codec, const kq_stage *stage, f
         kq_split_planes(format, decoded, k % 4 + 1, high[1], low[1]);
         KQ_UNROLL
         for (int j = 0; j < KQ_FEW_SUMS; j += 4) {
+            if (j >= n / 2) break;
             const kq_quad codes =
                 kq_load_operands(stage->bundles + (j / 4 * KQ_BUNDLE_BYTES + 2 * k * KQ_CORE_MATRIX_BYTES));
             KQ_UNROLL
@@ -124,6 +125,7 @@ KQ_INLINE void kq_wide_warp_step(const kq_codec *codec, const kq_stage *stage, f
     float min_sums[KQ_FEW_SUMS] = {0}, dots[KQ_FEW_SUMS];
     KQ_UNROLL
     for (int j = 0; j < KQ_FEW_SUMS; j++) {
+        if (j >= n / 2) break;
         const uint32_t *code_sums =
             (const uint32_t *)(stage->bundles + (j / 4 * KQ_BUNDLE_BYTES + KQ_BUNDLE_CODES)) + lane;
         const uint32_t b[2] = {code_sums[0], code_sums[KQ_WARP]};
@@ -132,16 +134,17 @@ KQ_INLINE void kq_wide_warp_step(const kq_codec *codec, const kq_stage *stage, f
     }
     const kq_factors factors[2] = {kq_wide_factors(codec, stage->weights, lane / 4 * 2),
                                    kq_wide_factors(codec, stage->weights, lane / 4 * 2 + 1)};
-    kq_add_wide_terms(format, 2 * KQ_FEW_SUMS, stage, factors, dots, min_sums, sums);
+    kq_add_wide_terms(format, n, stage, factors, dots, min_sums, sums);
 }
 
 KQ_INLINE void kq_start_narrow_term(const kq_format *format, int n, const kq_stage *stage, const uint32_t *code,
                                     int group, int part, int *dots) {
     uint32_t a[4];
     kq_narrow_operand(format, code, part, a);
-    if (n == 2 * KQ_FEW_SUMS) {
+    if (n <= KQ_FEW_TOKENS) {
         KQ_UNROLL
         for (int j = 0; j < KQ_FEW_SUMS; j += 4) {
+            if (j >= n / 2) break;
             const uint32_t *codes =
                 (const uint32_t *)(stage->bundles + (j / 4 * KQ_BUNDLE_BYTES + 2 * group * KQ_CORE_MATRIX_BYTES)) +
                 kq_lane_id();
@@ -162,7 +165,7 @@ KQ_INLINE void kq_add_narrow_term(const kq_codec *codec, int n, const kq_stage *
     const int lane = kq_lane_id();
     const kq_factors factors[2] = {kq_narrow_factors(codec, stage->weights, group, part, lane / 4 * 2),
                                    kq_narrow_factors(codec, stage->weights, group, part, lane / 4 * 2 + 1)};
-    const uint8_t *scales = stage->bundles + (group / 4 * KQ_BUNDLE_BYTES + KQ_BUNDLE_CODES + group % 4 * 64);
+    const uint8_t *scales = stage->bundles + ((group >> 2) * KQ_BUNDLE_BYTES + KQ_BUNDLE_CODES + (group & 3) * 64);
     kq_float_quad d, sum = {{0}};
     kq_pin(dots, n / 2);
     KQ_UNROLL
@@ -180,22 +183,30 @@ KQ_INLINE void kq_add_narrow_term(const kq_codec *codec, int n, const kq_stage *
     kq_pin_floats(sums, n / 2);
 }
 
-/* Each term's product runs under the float work of the term before. */
+/* Terms go in pairs: the second's product runs under the first's float work. Unrolled further, this would not fit the
+ * instruction cache. */
 KQ_INLINE void kq_narrow_hopper_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
-    const int parts = kq_group_terms(&codec->format), terms = 8 * parts;
-    int dots[2][KQ_MAX_SUMS];
+    const kq_format *format = &codec->format;
+    const int parts = kq_group_terms(format);
     uint32_t code[8];
-    KQ_UNROLL
-    for (int term = 0; term <= 16; term++) {
-        if (term > terms) break;
-        const int group = term / parts;
-        if (term < terms) {
-            if (term % (2 * parts) == 0) kq_decode_narrow(codec, stage->weights, kq_lane_id(), group / 2, code);
-            kq_start_narrow_term(&codec->format, n, stage, group % 2 ? code + 4 : code, group, term % parts,
-                                 dots[term % 2]);
+    kq_decode_narrow(codec, stage->weights, kq_lane_id(), 0, code);
+    KQ_NO_UNROLL
+    for (int slab = 0; slab < KQ_STEP_SLABS; slab++) {
+        KQ_UNROLL
+        for (int first = 0; first < 4; first += 2) {
+            if (first >= 2 * parts) continue;
+            int dots[2][KQ_MAX_SUMS];
+            KQ_UNROLL
+            for (int term = first; term < first + 2; term++)
+                kq_start_narrow_term(format, n, stage, term / parts ? code + 4 : code, 2 * slab + term / parts,
+                                     term % parts, dots[term % 2]);
+            KQ_UNROLL
+            for (int term = first; term < first + 2; term++) {
+                if (n > KQ_FEW_TOKENS) kq_wgmma_wait(term == first);
+                if (term == 2 * parts - 1)
+                    kq_decode_narrow(codec, stage->weights, kq_lane_id(), (slab + 1) & (KQ_STEP_SLABS - 1), code);
+                kq_add_narrow_term(codec, n, stage, 2 * slab + term / parts, term % parts, dots[term % 2], sums);
+            }
         }
-        if (term == 0) continue;
-        if (n > 2 * KQ_FEW_SUMS) kq_wgmma_wait(term < terms);
-        kq_add_narrow_term(codec, n, stage, (term - 1) / parts, (term - 1) % parts, dots[(term - 1) % 2], sums);
     }
 }

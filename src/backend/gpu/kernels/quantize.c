@@ -2,9 +2,33 @@
 #include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/jobs.h"
 
+enum { AT_ONCE = 8 };
+
+/* -1 past the last row. */
 KQ_INLINE int bucket_of(const kq_gpu_routing *routing, int row) {
-    const unsigned token = (unsigned)row / (unsigned)routing->slots;
-    return 1 + kq_checked_expert(routing, routing->ids[token * routing->stride + (row - token * routing->slots)]);
+    if (row >= routing->rows) return -1;
+    size_t at = (size_t)row;
+    if (routing->stride != (size_t)routing->slots)
+        at += (unsigned)row / (unsigned)routing->slots * (routing->stride - routing->slots);
+    return 1 + kq_checked_expert(routing, routing->ids[at]);
+}
+
+/* Counts each row in its bucket; with `places_them`, that count is its rank. */
+KQ_INLINE void count_rows(const kq_gpu_routing *routing, int32_t *counters, const int32_t *gaps, bool places_them) {
+    for (int first = kq_thread(); first < routing->rows; first += AT_ONCE * kq_threads()) {
+        int buckets[AT_ONCE];
+        KQ_UNROLL
+        for (int i = 0; i < AT_ONCE; i++) buckets[i] = bucket_of(routing, first + i * kq_threads());
+        KQ_UNROLL
+        for (int i = 0; i < AT_ONCE; i++) {
+            if (buckets[i] < 0) continue;
+            const int row = first + i * kq_threads(), rank = kq_atomic_add(counters + buckets[i], 1);
+            if (!places_them) continue;
+            routing->order[rank] = row;
+            if (routing->places) routing->places[row] = rank + gaps[buckets[i]];
+            else routing->order[routing->rows + rank] = row / routing->input_divisor;
+        }
+    }
 }
 
 /* A counting sort. No result depends on the order within an expert, or of the jobs. Bad ids come in bucket 0. */
@@ -14,9 +38,7 @@ KQ_INLINE void sort_rows(const kq_gpu_routing *routing, int32_t *counters) {
     for (int i = kq_thread(); i <= routing->experts; i += kq_threads()) counters[i] = 0;
     if (kq_thread() < 2) placed[kq_thread()] = 0;
     kq_sync_block();
-    KQ_UNROLL_BY(4)
-    for (int row = kq_thread(); row < routing->rows; row += kq_threads())
-        kq_atomic_add(counters + bucket_of(routing, row), 1);
+    count_rows(routing, counters, gaps, false);
     kq_sync_block();
     for (int i = kq_thread(); i <= routing->experts; i += kq_threads()) {
         const int count = counters[i], first = kq_atomic_add(placed, count);
@@ -28,12 +50,7 @@ KQ_INLINE void sort_rows(const kq_gpu_routing *routing, int32_t *counters) {
         gaps[i] = first_job * routing->job_rows - first;
     }
     kq_sync_block();
-    for (int row = kq_thread(); row < routing->rows; row += kq_threads()) {
-        const int bucket = bucket_of(routing, row), rank = kq_atomic_add(counters + bucket, 1);
-        routing->order[rank] = row;
-        routing->order[routing->rows + rank] = row / routing->input_divisor;
-        if (routing->places) routing->places[row] = rank + gaps[bucket];
-    }
+    count_rows(routing, counters, gaps, true);
     if (kq_thread() == 0) *routing->job_count = placed[1];
 }
 
@@ -65,6 +82,6 @@ KQ_KERNEL(kq_quantize, kq_quantize_args, KQ_QUANTIZE_THREADS, 1) {
     }
     kq_begin();
     for (int i = kq_thread(); i < args->zero_count; i += kq_threads()) args->zeros[i] = 0;
-    if (args->sorts)
-        sort_rows(&args->routing, 2 * args->routing.experts < KQ_SHARED_COUNTERS ? scratch : args->routing.counters);
+    if (args->sorts && 2 * args->routing.experts < KQ_SHARED_COUNTERS) sort_rows(&args->routing, scratch);
+    else if (args->sorts) sort_rows(&args->routing, args->routing.counters);
 }

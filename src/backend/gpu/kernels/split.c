@@ -157,6 +157,7 @@ KQ_KERNEL(KQ_JOIN(kq_split_, KQ_GROUPS), kq_matmul_args, KQ_SPLIT_THREADS, 1) {
         if (is_last(args, round)) next.first_unit += args->round_tiles >> (args->sides - 1), next.first_step = 0;
         const bool ends = kq_block() + next.first_unit * kq_blocks() >= jobs * args->units;
         if (!ends) count = open_round(args, next, jobs, &items, &ring);
+        else if (kq_warp_id() == WARPS - 1) kq_prefetch_upcoming(args->upcoming);
 
         end_round(args, round, jobs);
         if (ends) return;

@@ -1,0 +1,133 @@
+"""Times keepquant and llama.cpp on one GPU, in turns, on synthetic models, and prints the table of docs/benchmarks.md.
+
+    python bench/compare_gpu.py SCRATCH_FOLDER --llama LLAMA_BUILD/bin --chart docs/gpu.svg
+
+The models take 51 GB in the scratch folder. llama.cpp's folder holds llama-bench and llama-batched-bench.
+"""
+
+import argparse
+import json
+import re
+import statistics
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Test:
+    prompt: int = 0
+    generated: int = 0
+    depth: int = 0
+    sequences: int = 1
+
+    def name(self) -> str:
+        name = f"pp{self.prompt}" if self.prompt else f"tg{self.generated}"
+        return name + f" at {self.depth:,}" * bool(self.depth) + f", {self.sequences} sequences" * (self.sequences > 1)
+
+    def flags(self) -> list[str]:
+        sizes = {"-p": self.prompt, "-n": self.generated, "-d": self.depth, "-b": max(self.prompt, 512)}
+        return [str(word) for pair in sizes.items() for word in pair]
+
+
+PROMPT, LONG_PROMPT, DECODE = Test(prompt=512), Test(prompt=4096), Test(generated=128)
+DEEP = [Test(generated=128, depth=32768), Test(prompt=512, depth=32768)]
+BATCHED = [Test(generated=32, sequences=count) for count in (8, 32)]
+MODELS = {
+    ("27B", "Q4_K_M"): [DECODE, PROMPT, LONG_PROMPT, *DEEP, *BATCHED],
+    ("27B", "IQ3_XXS"): [DECODE, PROMPT],
+    ("35B-A3B", "IQ4_XS"): [DECODE, PROMPT, LONG_PROMPT],
+    ("4B", "Q4_K_M"): [DECODE, PROMPT],
+    ("0.8B", "Q4_K_M"): [DECODE, PROMPT],
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    model: str
+    test: Test
+    ours: float
+    share: str
+    theirs: float | None
+
+
+def output_of(*command: Any) -> str:
+    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace")
+    if result.returncode:
+        sys.exit(f"{command[0]} failed:\n{result.stderr[-2000:]}")
+    return result.stdout
+
+
+def time_ours(arguments: argparse.Namespace, model: str, test: Test) -> tuple[float, str]:
+    """The median rate, and its share of the ceiling."""
+    flags = ["-m", model, "--device", arguments.device, "-npl", test.sequences, "-r", arguments.repetitions]
+    row = output_of(arguments.build / "keepquant", "bench", *flags, *test.flags()).splitlines()[-1]
+    *_, rate, share, _ = (cell.strip() for cell in row.split("|"))
+    return float(re.split(r"\s", rate)[0]), share
+
+
+def time_theirs(arguments: argparse.Namespace, model: str, test: Test) -> float:
+    flags = ["-m", model, "-fa", "on", "-ngl", 99]
+    if test.sequences == 1:
+        flags += ["-ub", max(test.prompt, 512), "-r", arguments.repetitions, "-o", "json", *test.flags()]
+        (row,) = json.loads(output_of(arguments.llama / "llama-bench", *flags))
+        return float(statistics.median(row["samples_ts"]))
+    counts = ",".join([str(test.sequences)] * arguments.repetitions)
+    flags += ["-c", 256 * test.sequences, "-npp", 1, "-ntg", test.generated, "-npl", counts, "--output-format", "jsonl"]
+    lines = output_of(arguments.llama / "llama-batched-bench", *flags).splitlines()
+    return float(statistics.median(json.loads(line)["speed_tg"] for line in lines if line.startswith("{")))
+
+
+def chart(rows: list[Row]) -> str:
+    """A bar for each row: our rate over llama.cpp's."""
+    left, unit, step = 330, 90, 22
+    ratios = [(f"{row.model}, {row.test.name()}", row.ours / row.theirs) for row in rows if row.theirs]
+    width, height = left + round(unit * max(ratio for _, ratio in ratios)) + 60, step * (len(ratios) + 2)
+    shapes = [f'<rect width="{width}" height="{height}" fill="white"/>']
+    for index, (label, ratio) in enumerate(ratios, start=1):
+        top, length = step * index + 4, round(unit * ratio)
+        shapes += [
+            f'<text x="{left - 8}" y="{top + 13}" text-anchor="end">{label}</text>',
+            f'<rect x="{left}" y="{top}" width="{length}" height="17" fill="#2f6fb2"/>',
+            f'<text x="{left + length + 6}" y="{top + 13}">{ratio:.1f}x</text>',
+        ]
+    shapes += [
+        f'<path d="M{left + unit} {step}V{height - step + 6}" stroke="#d9822b" stroke-width="2"/>',
+        f'<text x="{left + unit}" y="{step - 6}" text-anchor="middle">llama.cpp</text>',
+    ]
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif"'
+    return "\n".join([f'{opening} font-size="13">', *shapes, "</svg>\n"])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("scratch", type=Path, help="where the synthetic models are written")
+    parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs")
+    parser.add_argument("--chart", type=Path, help="an SVG file to write; it needs --llama")
+    parser.add_argument("-r", "--repetitions", type=int, default=3)
+    arguments = parser.parse_args()
+    if arguments.chart and not arguments.llama:
+        parser.error("--chart needs --llama")
+    arguments.scratch.mkdir(parents=True, exist_ok=True)
+
+    rows = []
+    print("| Model | Test | keepquant | Share of the ceiling | llama.cpp | Ratio |\n|---|---|--:|---|--:|--:|")
+    for (preset, mix), tests in MODELS.items():
+        path = arguments.scratch / f"{preset}-{mix}.gguf"
+        model = output_of(arguments.build / "keepquant-synth", preset, path, "--mix", mix, "--shards", 16).strip()
+        for test in tests:
+            ours, share = time_ours(arguments, model, test)
+            theirs = time_theirs(arguments, model, test) if arguments.llama else None
+            rows.append(Row(f"{preset} {mix}", test, ours, share, theirs))
+            peer = f"{theirs:,.0f} | {ours / theirs:.2f}" if theirs else " | "
+            print(f"| {preset} {mix} | {test.name()} | {ours:,.0f} | {share} | {peer} |", flush=True)
+    if arguments.chart:
+        arguments.chart.write_text(chart(rows))
+
+
+if __name__ == "__main__":
+    main()
