@@ -33,11 +33,6 @@ KQ_INLINE void kq_publish_operands(void) {}
 KQ_INLINE void kq_give_registers(void) {}
 KQ_INLINE void kq_take_registers(int blocks) { (void)blocks; }
 
-KQ_INLINE void kq_barrier_arrive(kq_barrier *barrier) {
-    kq_sync_warp();
-    kq_copy_start(barrier, NULL, NULL, 0, false);
-}
-
 KQ_INLINE void kq_await_turn(int turn) { fiber_named_barrier(turn, 2 * KQ_WARPGROUP, true); }
 KQ_INLINE void kq_give_turn(int turn) { fiber_named_barrier(turn, 2 * KQ_WARPGROUP, false); }
 

@@ -64,17 +64,21 @@ KQ_INLINE void kq_copy_barrier_init(kq_barrier *barrier, int copies) {
     *(fiber_copy_barrier *)barrier = (fiber_copy_barrier){(uint16_t)copies, 0, 0};
 }
 
+static inline void kq_barrier_arrive(kq_barrier *barrier) {
+    fiber_copy_barrier *own = (fiber_copy_barrier *)barrier;
+    if (++own->arrived == own->expected) own->arrived = 0, own->phase++;
+    fiber_progress();
+}
+
 #define KQ_STAGES(ring_depth) ((ring_depth) > 0)
 
 static inline void kq_copy_start(kq_barrier *barrier, void *to, const void *from, int bytes, bool streamed) {
     (void)streamed;
-    fiber_copy_barrier *own = (fiber_copy_barrier *)barrier;
 
     if (kq_thread() % KQ_WARP) return;
     if (bytes && ((uintptr_t)to | (uintptr_t)from | (uintptr_t)bytes) % 16) __builtin_trap();
     if (bytes) memcpy(to, from, (size_t)bytes);
-    if (++own->arrived == own->expected) own->arrived = 0, own->phase++;
-    fiber_progress();
+    kq_barrier_arrive(barrier);
 }
 
 static inline void kq_barrier_wait(kq_barrier *barrier, int parity) {

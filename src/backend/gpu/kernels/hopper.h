@@ -97,11 +97,9 @@ KQ_INLINE void kq_pin_floats(float *registers, int count) {
 /* After ordinary stores to shared memory that a product will read, and before the block synchronizes. */
 KQ_INLINE void kq_publish_operands(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-/* A warp arrives at a barrier, as with a copy of no bytes. */
+/* A thread arrives at a barrier, as a warp does with a copy. */
 KQ_INLINE void kq_barrier_arrive(kq_barrier *barrier) {
-    kq_sync_warp();
-    if (kq_lane_id() == 0)
-        asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(kq_shared_address(barrier)) : "memory");
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(kq_shared_address(barrier)) : "memory");
 }
 
 /* Two warpgroups take turns: one awaits turn 0 or 1, and the other gives it. */

@@ -198,7 +198,7 @@ KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint3
 KQ_INLINE void multiply(const kq_hopper_args *args, int n) {
     if (kq_thread() < stage_count(n)) {
         kq_copy_barrier_init(filled(kq_thread()), 2 + KQ_PANEL_TILES);
-        kq_copy_barrier_init(emptied(kq_thread()), KQ_PANEL_TILES);
+        kq_copy_barrier_init(emptied(kq_thread()), KQ_HOPPER_CONSUMERS);
     }
     const kq_gpu_codebooks wanted = {args->codebooks, FORMAT->codebook_first, FORMAT->codebook_entries};
     const uint32_t *codebooks = kq_staged_codebooks(wanted, kq_shared() + BARRIER_BYTES);
