@@ -13,7 +13,8 @@ static const kq_format float_formats[] = {
 };
 
 #define FORMAT(name) &kq_##name.format,
-static const kq_format *const formats[] = {float_formats, float_formats + 1, float_formats + 2, KQ_FORMATS(FORMAT)};
+static const kq_format *const formats[] = {float_formats, float_formats + 1, float_formats + 2,
+                                           KQ_FORMATS(FORMAT) NULL};
 
 /* Types that a file may hold, but that no model runs on. */
 static const kq_type other_types[] = {
@@ -21,26 +22,27 @@ static const kq_type other_types[] = {
     {26, "I32", 1, 4},   {27, "I64", 1, 8},      {28, "F64", 1, 8},
 };
 
-static const kq_type *const fork_types[] = {&kq_iq1_xs.format.type, &kq_iq1_xxs.format.type, &kq_iq1_xxxs.format.type};
+static const kq_type *const fork_types[] = {&kq_iq1_xs.format.type, &kq_iq1_xxs.format.type, &kq_iq1_xxxs.format.type,
+                                            NULL};
 
-const kq_format *kq_format_at(size_t index) { return index < KQ_COUNT(formats) ? formats[index] : NULL; }
+const kq_format *kq_format_at(size_t index) { return index < sizeof formats / sizeof(void *) ? formats[index] : NULL; }
 
 const kq_format *kq_format_of_element(kq_element element) { return &float_formats[element]; }
 
 const kq_format *kq_format_find(uint32_t id) {
-    for (size_t i = 0; i < KQ_COUNT(formats); i++)
+    for (size_t i = 0; formats[i]; i++)
         if (formats[i]->type.id == id) return formats[i];
     return NULL;
 }
 
 const kq_format *kq_format_named(const char *name) {
-    for (size_t i = 0; i < KQ_COUNT(formats); i++)
+    for (size_t i = 0; formats[i]; i++)
         if (!strcasecmp(formats[i]->type.name, name)) return formats[i];
     return NULL;
 }
 
 static const kq_type *find_fork_type(uint32_t id) {
-    for (size_t i = 0; i < KQ_COUNT(fork_types); i++)
+    for (size_t i = 0; fork_types[i]; i++)
         if (fork_types[i]->id == id) return fork_types[i];
     return NULL;
 }

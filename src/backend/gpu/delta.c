@@ -2,6 +2,9 @@
 #include "backend/gpu/mixer_args.h"
 #include "backend/gpu/queue.h"
 
+/* A warp that convolves several tokens reads each input once, but takes them one after another. */
+enum { RESIDENT_WARPS = 24, MOST_WARP_TOKENS = 8 };
+
 static int all_heads(const kq_delta_op *op) { return 2 * op->key_heads + op->value_heads; }
 
 static size_t memory_bytes(const kq_op *whole, int context) {
@@ -38,15 +41,17 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
         .key_heads = op->key_heads,
         .value_heads = op->value_heads,
         .head_size = size,
+        .warp_tokens = KQ_MIN(KQ_DIVIDE_UP(tokens * all_heads(op), queue->gpu->multiprocessors * RESIDENT_WARPS),
+                              MOST_WARP_TOKENS),
     };
     if (kq_is_decode(queue->batch))
         return kq_gpu_launch(queue, KQ_KERNEL_delta_token, tokens * op->value_heads, 4 * size, 0, &args);
 
     const int carrying = queue->batch->run_count * op->value_heads * parts;
-    const int shared_floats =
-        KQ_DELTA_CHUNK * 2 * 3 * size + (KQ_DELTA_CHUNK + 1) * KQ_DELTA_PART_ROWS * KQ_DELTA_CHAINS;
+    const int shared_floats = KQ_DELTA_CHUNK * 2 * (2 * size + KQ_DELTA_PART_ROWS) +
+                              (KQ_DELTA_CHUNK + 1) * KQ_DELTA_PART_ROWS * KQ_DELTA_CHAINS;
     const int convolving =
-        kq_blocks_for_warps(KQ_DIVIDE_UP(tokens, KQ_CONVOLVE_TOKENS) * all_heads(op), KQ_DELTA_THREADS);
+        kq_blocks_for_warps(KQ_DIVIDE_UP(tokens, args.warp_tokens) * all_heads(op), KQ_DELTA_THREADS);
     KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_delta_convolve, convolving, KQ_DELTA_THREADS, 0, &args));
     KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)(KQ_KERNEL_delta_run_32 + parts - 1), carrying, KQ_DELTA_RUN_THREADS,
                          kq_spreading_shared(queue->gpu, carrying, shared_floats * (int)sizeof(float)), &args));

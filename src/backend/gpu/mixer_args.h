@@ -60,7 +60,7 @@ enum {
     KQ_DELTA_THREADS = 256,
     KQ_DELTA_CHUNK = 16, /* tokens */
     KQ_DELTA_RUN_THREADS = (KQ_DELTA_PART_ROWS / KQ_DELTA_WARP_ROWS + 1) * KQ_WARP,
-    KQ_CONVOLVE_TOKENS = 8,
+
 };
 
 /* A slot is S[head][value][key], then the inputs of the last positions, [position mod 4][channel], then each head's
@@ -71,7 +71,8 @@ typedef struct {
     uint8_t *memory;
     size_t slot_bytes;
     const float *filter, *decay_rate, *alpha_bias, *norm;
-    float *mixed; /* the workspace: convolved inputs, [query, key or value head][token] */
+    float *mixed; /* the workspace */
     float epsilon;
     int32_t tokens, key_heads, value_heads, head_size;
+    int32_t warp_tokens; /* that a warp convolves */
 } kq_delta_args;

@@ -51,7 +51,7 @@ static const kq_gpu_matrix *largest_matrix(const kq_matmul_args *args) {
 }
 
 static int most_step_terms(const kq_matmul_args *args) {
-    int terms = 0;
+    int terms = 1;
     EACH_MATRIX(args, matrix) terms = KQ_MAX(terms, matrix->step_terms);
     return terms;
 }

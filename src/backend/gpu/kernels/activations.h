@@ -217,8 +217,9 @@ KQ_INLINE kq_eight kq_load_turn(const kq_gpu_input *input, const kq_row_work *wo
 }
 
 KQ_INLINE kq_eight kq_load_norm(const kq_gpu_input *input, bool plain, int turn) {
-    return kq_load_eight(input->norm, plain, KQ_F32, input->norm ? input->columns : 0,
-                         kq_warp_id() + turn * kq_warps());
+    const kq_eight none = {{0}};
+    return input->norm ? kq_load_eight(input->norm, plain, KQ_F32, input->columns, kq_warp_id() + turn * kq_warps())
+                       : none;
 }
 
 /* The norm's weights can be loaded before the input is ready. */

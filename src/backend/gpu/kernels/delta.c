@@ -74,15 +74,11 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 2) {
     else take_token(args, args->head_size);
 }
 
-KQ_INLINE float *mixed_at(const kq_delta_args *args, int head, int token) {
-    return args->mixed + ((size_t)head * args->tokens + token) * args->head_size;
-}
-
-/* A warp convolves one head of KQ_CONVOLVE_TOKENS tokens, and normalizes it if it is a query or key. */
+/* A warp convolves one head of some tokens, and normalizes it if it is a query or key. */
 KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 1) {
     const int size = args->head_size, heads = 2 * args->key_heads + args->value_heads;
     const int item = kq_block() * kq_warps() + kq_warp_id(), head = item % heads,
-              first = item / heads * KQ_CONVOLVE_TOKENS;
+              first = item / heads * args->warp_tokens;
     const size_t channel = (size_t)head * size;
     kq_float_quad taps[4], window[KQ_CONV_TAPS] = {{{0}}};
     KQ_UNROLL
@@ -92,7 +88,7 @@ KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 1) {
     if (first >= args->tokens) return;
 
     kq_float_quad next = kq_load_four(kq_row(args->qkv, (size_t)first) + channel, size);
-    for (int token = first, slot = -1; token < KQ_MIN(first + KQ_CONVOLVE_TOKENS, args->tokens); token++) {
+    for (int token = first, slot = -1; token < KQ_MIN(first + args->warp_tokens, args->tokens); token++) {
         const kq_gpu_entry *entry = kq_step_entry(args->step, token);
         KQ_UNROLL
         for (int i = 0; i < KQ_CONV_TAPS - 1; i++) {
@@ -120,7 +116,11 @@ KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 1) {
             KQ_UNROLL
             for (int i = 0; i < 4; i++) mixed.value[i] *= factor;
         }
-        kq_store_four(mixed_at(args, head, token), size, mixed);
+        const int own = 4 * kq_lane_id(), value_head = head - 2 * args->key_heads;
+        float *place = value_head < 0 ? kq_mixed_key(args, head, token) + own
+                                      : kq_mixed_value(args, value_head, own / KQ_DELTA_PART_ROWS, token) +
+                                            own % KQ_DELTA_PART_ROWS;
+        if (own < size) *(kq_float_quad *)place = mixed;
     }
 }
 

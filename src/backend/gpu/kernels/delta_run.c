@@ -15,8 +15,10 @@ typedef struct {
     block_memory *shared;
 } block_work;
 
-/* Two of [query, key, value][token][channel], and then each warp's chains of its outputs. */
-KQ_INLINE float *buffer_at(int size, int index) { return (float *)kq_shared() + (size_t)(index * 3 * CHUNK * size); }
+/* Two of a chunk's queries, keys and the block's part of its values, and then each warp's chains of its outputs. */
+KQ_INLINE float *buffer_at(int size, int index) {
+    return (float *)kq_shared() + (size_t)(index * CHUNK * (2 * size + ROWS));
+}
 
 KQ_INLINE int kept_tokens(const block_work *work) { return work->run.count - work->run.tentative; }
 
@@ -35,13 +37,14 @@ KQ_INLINE void feed(const kq_delta_args *args, const block_work *work) {
         const int tokens = chunk_tokens(work, done), first = work->run.first + done;
         const size_t own = (size_t)first + KQ_MIN(lane, tokens - 1);
         const float alpha = kq_row(args->alpha, own)[head], beta = kq_row(args->beta, own)[head];
-        const int key_head = head % args->key_heads,
-                  sources[3] = {key_head, args->key_heads + key_head, 2 * args->key_heads + head};
         KQ_UNROLL
-        for (int kind = 0; kind < 3; kind++)
+        for (int kind = 0; kind < 3; kind++) {
+            const int key_head = kind * args->key_heads + head % args->key_heads, width = kind < 2 ? size : ROWS;
+            const float *source =
+                kind < 2 ? kq_mixed_key(args, key_head, first) : kq_mixed_value(args, head, work->part, first);
             kq_copy_start(work->shared->filled + chunk % 2, buffer_at(size, chunk % 2) + (size_t)(kind * CHUNK * size),
-                          args->mixed + ((size_t)sources[kind] * args->tokens + first) * size, tokens * size * 4,
-                          false);
+                          source, tokens * width * 4, false);
+        }
         const float decay = kq_decay(alpha, bias, decay_rate);
         float decayed = 1;
         KQ_UNROLL
@@ -70,24 +73,24 @@ KQ_INLINE int chain_quad(int chain, int token, int pair) { return chain / 2 * CH
 
 /* The next token's dots are started before this one's outputs, which then fill the wait for their sums. A fold has to
  * come between the two. */
-KQ_INLINE void take_token(carried *state, int size, const float *query_at, int key, const kq_delta_scalars *scalars,
-                          int row, bool folds, kq_float_pair *chains) {
-    const float *key_at = query_at + (size_t)CHUNK * size;
+KQ_INLINE void take_token(carried *state, int size, const float *buffer, int token, int key,
+                          const kq_delta_scalars *scalars, bool folds, kq_float_pair *chains) {
+    const float *query_at = buffer + (size_t)token * size, *key_at = query_at + (size_t)CHUNK * size;
     kq_chain query;
     kq_load_chain(key_at + size, size, state->keys[1 - key].quad); /* past the chunk's end, nothing uses it */
     kq_load_chain(query_at, size, query.quad);
-    const kq_delta_scalars own = scalars[0];
-    const kq_float_pair value = *(const kq_float_pair *)(key_at + (CHUNK * size + row));
+    const kq_delta_scalars own = scalars[token];
+    const kq_float_pair value =
+        *(const kq_float_pair *)(buffer + (2 * CHUNK * size + token * ROWS + kq_first_state_row(kq_warp_id())));
     kq_delta_update(&state->rows, size, &state->keys[key], value, state->recalled, own.gain, own.rate);
     if (!folds) state->recalled = kq_whole_dots(&state->rows, size, &state->keys[1 - key]);
-    *chains = kq_chain_dots(&state->rows, size, &query);
+    chains[(size_t)8 * token] = kq_chain_dots(&state->rows, size, &query);
     if (!folds) return;
-    if (scalars[1].fold != 1) kq_fold_state(&state->rows, size, scalars[1].fold);
+    if (scalars[token + 1].fold != 1) kq_fold_state(&state->rows, size, scalars[token + 1].fold);
     state->recalled = kq_whole_dots(&state->rows, size, &state->keys[1 - key]);
 }
 
-KQ_INLINE void take_chunk(const block_work *work, int chunk, int tokens, int row, carried *state,
-                          kq_float_pair *chains) {
+KQ_INLINE void take_chunk(const block_work *work, int chunk, int tokens, carried *state, kq_float_pair *chains) {
     enum { AT_ONCE = 4 };
     const int size = work->size;
     const float *queries = buffer_at(size, chunk % 2);
@@ -101,12 +104,10 @@ KQ_INLINE void take_chunk(const block_work *work, int chunk, int tokens, int row
         if (token + AT_ONCE <= tokens && !((folds & ((1u << CHUNK) - 1)) >> (token + 1) & ((1u << AT_ONCE) - 1))) {
             KQ_UNROLL
             for (int i = 0; i < AT_ONCE; i++, token++)
-                take_token(state, size, queries + (size_t)token * size, i % 2, scalars + token, row, false,
-                           chains + (size_t)8 * token);
+                take_token(state, size, queries, token, i % 2, scalars, false, chains);
             continue;
         }
-        take_token(state, size, queries + (size_t)token * size, 0, scalars + token, row, true,
-                   chains + (size_t)8 * token);
+        take_token(state, size, queries, token, 0, scalars, true, chains);
         state->keys[0] = state->keys[1];
         token++;
     }
@@ -156,7 +157,7 @@ KQ_INLINE void carry_run(const kq_delta_args *args, int size) {
     for (int chunk = 0, done = 0; done < work.run.count; chunk++) {
         kq_sync_block();
         kq_barrier_wait(shared.filled + chunk % 2, chunk / 2 % 2);
-        take_chunk(&work, chunk, chunk_tokens(&work, done), row, &state, own_chain);
+        take_chunk(&work, chunk, chunk_tokens(&work, done), &state, own_chain);
         kq_sync_warp();
         store_outputs(args, &work, chunk, done, chains);
         done += chunk_tokens(&work, done);

@@ -23,6 +23,17 @@ KQ_INLINE float *kq_delta_gains(const kq_delta_args *args, int slot, int head) {
     return kq_delta_history(args, slot, KQ_CONV_TAPS - 1) + (kq_delta_channels(args) + head * KQ_DELTA_GAINS);
 }
 
+/* The convolved inputs: [query or key head][token][channel], and then [value head][part][token][channel of the part].
+ */
+KQ_INLINE float *kq_mixed_key(const kq_delta_args *args, int head, int token) {
+    return args->mixed + ((size_t)head * args->tokens + token) * args->head_size;
+}
+
+KQ_INLINE float *kq_mixed_value(const kq_delta_args *args, int head, int part, int token) {
+    return kq_mixed_key(args, 2 * args->key_heads + head, 0) +
+           ((size_t)part * args->tokens + token) * KQ_DELTA_PART_ROWS;
+}
+
 /* Lane 4c + p has chain c of pair p of a warp's rows of S. Neighbouring lanes read the same part of a key, which halves
  * the cost in shared memory. */
 typedef struct {

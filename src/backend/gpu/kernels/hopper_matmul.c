@@ -154,7 +154,7 @@ KQ_INLINE void finish(const kq_hopper_args *args, const kq_hopper_product *produ
 
 KQ_INLINE void hand_over(const kq_hopper_args *args, int n, int block, float *sums, bool receive) {
     int32_t *flag = args->flags + (1 + block * KQ_PANEL_TILES + kq_warp_id());
-    kq_float_quad *kept = (kq_float_quad *)(args->handover + (size_t)block * KQ_HANDOVER_FLOATS(n)) + kq_thread();
+    kq_float_quad *kept = (kq_float_quad *)(args->handover + (size_t)(block * KQ_HANDOVER_FLOATS(n))) + kq_thread();
     if (receive) kq_await_flag(flag, 1);
     KQ_UNROLL
     for (int j = 0; j < KQ_MAX_SUMS; j += 4, kept += KQ_HOPPER_CONSUMERS) {

@@ -50,38 +50,41 @@ KQ_INLINE void fetch(block_work *work, int slot, bool staged, int bytes) {
     advance(work, &work->fetched);
 }
 
+KQ_INLINE void start_fetching(block_work *work, int expert) {
+    work->bad_expert = expert < 0;
+    work->next.weights += KQ_MAX(expert, 0) * work->matrix->expert_bytes;
+    work->fetched = work->next;
+    KQ_NO_UNROLL
+    for (int slot = 0; slot < work->ring.depth; slot++)
+        fetch(work, slot, work->matrix->family != KQ_FAMILY_FLOAT, kq_step_bytes(work->matrix, work->fetched.step));
+    if (kq_warp_id() == 0) kq_prefetch_upcoming(work->args->upcoming);
+}
+
 KQ_INLINE void begin(const kq_matvec_args *args, block_work *work) {
     int index = 0, job = 0;
     KQ_UNROLL
     for (int i = 1; i < KQ_GPU_PRODUCTS; i++) index += kq_block() >= args->shares[i].first_block;
     const kq_matvec_share *share = &args->shares[index];
     const kq_gpu_product *product = &share->product;
-    int block = kq_block() - share->first_block, expert = 0;
-    if (args->routing.ids) {
-        job = (int)((unsigned)block / (unsigned)share->blocks), block -= job * share->blocks;
-        if (args->awaits_routing) kq_await_previous();
-        expert = kq_uniform(kq_checked_expert(&args->routing, args->routing.ids[job]));
-    }
+    int block = kq_block() - share->first_block;
+    if (args->routing.ids) job = (int)((unsigned)block / (unsigned)share->blocks), block -= job * share->blocks;
     const int warp = kq_uniform(kq_warp_id()), member = warp >> share->paired, steps = args->input.steps;
     work->args = args, work->share = share;
     work->side = warp & share->paired;
     work->matrix = &product->side[work->side];
     work->tiles = share->block_tiles - (block >= share->fuller_blocks);
-    work->bad_expert = expert < 0;
+
     work->input = kq_row_work_of(&args->input, args->input.rows > 1 ? job : 0, true);
     work->norm = kq_first_norm(&args->input, true);
 
     const int tile = member * args->step_reciprocal >> 16, step = member - tile * steps;
-    const kq_gpu_job routed = {expert, 0, 0};
+    const kq_gpu_job unrouted = {0, 0, 0};
     const cursor first = {tile, step,
-                          kq_tile_of(work->matrix, routed, block + tile * share->blocks) +
+                          kq_tile_of(work->matrix, unrouted, block + tile * share->blocks) +
                               (size_t)(step * work->matrix->step_bytes)};
-    work->next = work->fetched = first;
+    work->next = first;
     work->ring = kq_ring_open(args->ring_at, share->ring_depth, share->slot_bytes);
-    KQ_NO_UNROLL
-    for (int slot = 0; slot < share->ring_depth; slot++)
-        fetch(work, slot, work->matrix->family != KQ_FAMILY_FLOAT, kq_step_bytes(work->matrix, work->fetched.step));
-    if (warp == 0) kq_prefetch_upcoming(args->upcoming);
+    if (!args->routing.ids) start_fetching(work, 0);
     kq_stage_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES);
 
     const int area = kq_thread() / KQ_TILE_ROWS, gate = area & share->paired, own = area >> share->paired;
@@ -93,6 +96,9 @@ KQ_INLINE void begin(const kq_matvec_args *args, block_work *work) {
     work->row = work->terms && !gate ? (block + own * share->blocks) * KQ_TILE_ROWS + kq_thread() % KQ_TILE_ROWS
                                      : product->rows;
     work->output = kq_row(product->output, (size_t)job);
+    if (!args->routing.ids) return;
+    if (args->awaits_routing) kq_await_previous();
+    start_fetching(work, kq_uniform(kq_checked_expert(&args->routing, args->routing.ids[job])));
 }
 
 KQ_INLINE void multiply_step(kq_family family, const kq_codec *codec, kq_element element, block_work *work,

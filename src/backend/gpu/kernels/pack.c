@@ -82,7 +82,7 @@ KQ_INLINE void pack_narrow(const kq_codec *codec, const pack_place *place, uint8
         kq_unpack_codes(split.word, format->words, code);
         KQ_UNROLL
         for (int i = 0; i < 8; i++)
-            mine[i] |= choose_word(code + i / 2 % 2 * 4, 4, t) & -(uint32_t)(i / 4 * 2 + i % 2 == part);
+            mine[i] |= choose_word(i / 2 % 2 ? code + 4 : code, 4, t) & -(uint32_t)(i / 4 * 2 + i % 2 == part);
         if (t == 0) store_head(step + kq_narrow_head_at(format, group, lane / 2 + row), head, format->head_bytes);
     }
     kq_pack_codes(mine, format->words, words);

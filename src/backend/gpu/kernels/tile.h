@@ -63,7 +63,7 @@ KQ_INLINE uint32_t kq_load_aux(const kq_format *format, const uint8_t *chunk, in
     for (int at = 0; at < 12; at += 2) {
         const int width = at < size / 4 * 4 ? (at % 4 ? 0 : 4) : KQ_MIN(size - at, 2), shift = 8 * at - first;
         if (width <= 0 || shift >= format->aux_bits || shift + 8 * width <= 0) continue;
-        const uint32_t bits = kq_load_small(chunk + kq_wide_aux_at(format) + at * KQ_WARP + lane * width, width);
+        const uint32_t bits = kq_load_small(chunk + (kq_wide_aux_at(format) + at * KQ_WARP + lane * width), width);
         aux |= shift >= 0 ? bits << shift : bits >> -shift;
     }
     return aux;
