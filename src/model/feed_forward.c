@@ -57,18 +57,20 @@ void kq_mixture_of_experts(kq_net *net, const kq_value *x, const char *norm, kq_
     }
     kq_multiply(net, first);
 
-    kq_route_op route = {router->output, .slots = slots};
-    route.expert_ids = kq_program_value(net->program, slots, 1);
-    route.weights = kq_program_value(net->program, slots, 1);
-    kq_program_add(net->program, (kq_op){KQ_OP_ROUTE, .route = route});
-
-    kq_combine_op combine = {.weights = route.weights, .shared_gate = shared_gate->output, .output = x, .slots = slots};
+    kq_combine_op combine = {.shared_gate = shared_gate->output, .output = x, .slots = slots};
     if (style.shared_width) {
         const kq_product down =
             kq_project(net, kq_net_matrix(net, "ffn_down_shexp.weight", style.shared_width, net->width));
         kq_multiply(net, (kq_matmul_op){shared->output, .products = {down}});
         combine.shared = down.output;
     }
+
+    /* Directly before the experts, so that a GPU can start their kernel early. */
+    kq_route_op route = {router->output, .slots = slots};
+    route.expert_ids = kq_program_value(net->program, slots, 1);
+    route.weights = kq_program_value(net->program, slots, 1);
+    kq_program_add(net->program, (kq_op){KQ_OP_ROUTE, .route = route});
+    combine.weights = route.weights;
     combine.experts = run_experts(net, x, first.norm, &route, style.expert_width);
     kq_program_add(net->program, (kq_op){KQ_OP_COMBINE, .combine = combine});
 }
