@@ -1,7 +1,7 @@
 /* Timing a product as a model meets it: one of many in a schedule, each with weights that no cache holds. */
 #include <stdlib.h>
-#include <time.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/random.h"
 #include "engine/matrix.h"
@@ -122,12 +122,6 @@ static kq_status fill(timing *timed) {
     return timed->slots ? device->backend->write(device, timed->ids, timed->scratch, id_bytes(timed)) : KQ_OK;
 }
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
 static int by_size(const void *a, const void *b) {
     return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
 }
@@ -147,10 +141,10 @@ static kq_status time_passes(timing *timed, double *seconds) {
     double passes[MOST_PASSES], total = 0;
     int count = 0;
     for (; count < least || (count < MOST_PASSES && total < enough_seconds); total += passes[count++]) {
-        const double start = now();
+        const double start = kq_seconds_now();
         KQ_TRY(device->backend->run(device, &timed->schedule, 0, &batch));
         KQ_TRY(device->backend->read(device, &(float){0}, timed->output, sizeof(float)));
-        passes[count] = now() - start;
+        passes[count] = kq_seconds_now() - start;
     }
     qsort(passes, count, sizeof *passes, by_size);
     *seconds = (passes[count / 2] + passes[(count - 1) / 2]) / 2 / (double)timed->op_count;
