@@ -5,7 +5,7 @@
 # CMAKE_FLAGS go to CMake. APT_INSTALL=: leaves the system's packages alone.
 
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
-PROMPT ?= What is the capital of France, and what is it known for?
+PROMPT ?= Tell me briefly about the capital of France.
 JOBS ?= $(shell nproc)
 APT_INSTALL ?= sh tools/apt_install.sh
 export MODEL PROMPT
@@ -31,7 +31,7 @@ all: build-packages
 
 run: build-packages
 	$(call build,-DKEEPQUANT_TESTS=OFF $(FIRST_FLAGS))
-	build/keepquant chat -hf "$$MODEL" -p "$$PROMPT" -n 128 --temp 0
+	build/keepquant chat -hf "$$MODEL" -p "$$PROMPT" -n 256 --temp 0
 
 test-programs: test-packages build/venv/installed
 	$(call build,-DKEEPQUANT_TESTS=ON -DKEEPQUANT_PYTHON="$(CURDIR)/build/venv/bin/python" $(FIRST_FLAGS))
@@ -51,5 +51,5 @@ test-packages:
 
 build/venv/installed: tests/requirements.txt
 	python3 -m venv build/venv
-	build/venv/bin/pip install --quiet -r $<
+	build/venv/bin/pip install --quiet --no-compile -r $<
 	touch $@

@@ -22,6 +22,8 @@ foreach(source ${programs})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name})
 endforeach()
+# The longest starts first, so that it does not end alone.
+set_tests_properties(test_selftest PROPERTIES COST 1000)
 if(TARGET tier_emulated_amx)
   target_sources(test_amx PRIVATE $<TARGET_OBJECTS:tier_emulated_amx>)
 endif()
