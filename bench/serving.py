@@ -148,6 +148,11 @@ def main() -> None:
         commands["llama-server"] = [options.llama_server, *common, *sizes, "-fa", "on"]
 
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def record(row: str, name: str, value: float) -> None:
+        samples[row][name].append(value)
+        print(f"{name}: {row}: {value:.1f}", file=sys.stderr)
+
     with ExitStack() as stack:
         ports = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
         for port in ports.values():
@@ -155,9 +160,9 @@ def main() -> None:
         for seed in range(options.r):
             for name, port in ports.items():
                 for row, value in measure(port, options, seed):
-                    samples[row][name].append(value)
+                    record(row, name, value)
             for count in options.streams:
-                samples[decode_row(count)]["keepquant bench"].append(bench_rate(ours, options.n, count))
+                record(decode_row(count), "keepquant bench", bench_rate(ours, options.n, count))
 
     columns = [*commands, "keepquant bench"]
     print("| Test |", " | ".join(columns), "|\n|---|" + "--:|" * len(columns))
