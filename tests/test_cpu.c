@@ -185,9 +185,10 @@ static void ragged_weights_are_not_padded(void **state) {
 
 static void a_tier_opens_as_itself_or_not_at_all(void **state) {
     (void)state;
-    kq_device_info listed[MAX_TEST_DEVICES];
-    const size_t count = kq_cpu_backend.list(listed, KQ_COUNT(listed));
-    assert_true(count && listed[0].available);
+    const size_t count = kq_cpu_backend.list(NULL, 0);
+    kq_device_info *listed = calloc(count, sizeof *listed);
+    assert_int_equal(kq_cpu_backend.list(listed, count), count);
+    assert_true(listed[0].available);
     kq_device *device;
     for (size_t i = 0; i < count; i++) {
         if (!listed[i].available) {
@@ -198,6 +199,7 @@ static void a_tier_opens_as_itself_or_not_at_all(void **state) {
         assert_string_equal(kq_device_describe(device).name, listed[i].name);
         kq_device_close(device);
     }
+    free(listed);
     assert_fails(kq_device_open("cpu:avx", 1, &device), KQ_ERROR_DEVICE, "cpu:avx");
 }
 

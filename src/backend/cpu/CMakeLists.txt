@@ -6,6 +6,9 @@ function(compile_tier name)
   add_library(tier_${name} OBJECT EXCLUDE_FROM_ALL kernels/tier.c)
   # The kernels are unusable without inlining and unrolling, whatever the build type.
   target_compile_options(tier_${name} PRIVATE -DKQ_TIER=kq_tier_${name} -O2 -fno-tree-vectorize ${ARGN})
+  if(CMAKE_C_FLAGS MATCHES -fsanitize) # instrumenting the unrolled kernels takes many minutes
+    target_compile_definitions(tier_${name} PRIVATE KQ_ROLLED)
+  endif()
 endfunction()
 
 function(add_tier name)
