@@ -39,7 +39,8 @@ int main(int argc, char **argv) {
         if (!read_integers(batch.token, batch.n_tokens)) return 1;
         for (int i = 0; i < batch.n_tokens; i++) {
             batch.pos[i] = position + i;
-            batch.n_seq_id[i] = batch.logits[i] = 1;
+            batch.n_seq_id[i] = 1;
+            batch.logits[i] = 1;
             batch.seq_id[i][0] = 0;
         }
         if (position == 0) llama_memory_clear(llama_get_memory(context), true);
