@@ -70,7 +70,7 @@ def test_a_round_of_streamed_tool_calls(build, tmp_path):
     with Server(build, scripted_model(Program(build, tmp_path), SCRIPTS), "-c", 1024) as server:
         client = client_of(server)
         request = {**QUESTION, "tools": TOOLS, "extra_body": {"chat_template_kwargs": {"script": "call"}}}
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = pytest.importorskip("openai.lib.streaming.chat").ChatCompletionStreamState()
         for chunk in client.chat.completions.create(**request, stream=True):
             state.handle_chunk(chunk)
         choice = state.get_final_completion().choices[0]
