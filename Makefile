@@ -38,7 +38,8 @@ test-programs: test-packages build/venv/installed
 
 test: test-programs
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_FLAGS)
-	@echo 'Skipped:'; sed -n 's/^\(\[  SKIPPED \] \([a-z]\)\|SKIPPED \)/  \2/p' build/Testing/Temporary/LastTest.log | sort -u
+	@echo 'Skipped tests, or their reasons:'
+	@sed -n 's/^SKIPPED [^ ]* [^ ]* /  /p; s/^\[  SKIPPED \] \([a-z]\)/  \1/p' build/Testing/Temporary/LastTest.log | sort -u
 
 clean:
 	rm -rf build
