@@ -162,7 +162,11 @@ KQ_INLINE void kq_float_batch_step(kq_element element, const uint8_t *tile, cons
     KQ_NO_UNROLL
     for (int slab = 0; slab < work->slabs; slab++) {
         kq_float_quad terms[KQ_GROUPS] = {{{0}}};
+#ifdef __GFX12__ /* four would spill */
+        KQ_UNROLL_BY(2)
+#else
         KQ_UNROLL_BY(4)
+#endif
         for (int piece = slab * pieces; piece < (slab + 1) * pieces; piece++) {
             const kq_quad weights[2] = {*(const kq_quad *)(tile + kq_piece_at(piece, 0)),
                                         *(const kq_quad *)(tile + kq_piece_at(piece, 1))};
