@@ -47,6 +47,9 @@ KQ_INLINE void add_slab(kq_element element, int side, const uint8_t *weights, co
     for (int i = 0; i < 16; i++) sums->quad[i / 8][i / 4 % 2].value[i % 4] += terms.quad[i / 8][i / 4 % 2].value[i % 4];
 }
 
+/* Passing by value keeps a quad in registers: clang leaves one that is only ever copied in scratch memory. */
+KQ_INLINE void store_quad(kq_quad *to, kq_quad quad) { *to = quad; }
+
 /* Each slab waits in registers while the one before is multiplied. Tiles and tokens past the end repeat the last. */
 KQ_INLINE void multiply(kq_element element, const block_work *work, const kq_gpu_matrix *matrix, results *sums) {
     const kq_matmul_args *args = work->args;
@@ -79,8 +82,8 @@ KQ_INLINE void multiply(kq_element element, const block_work *work, const kq_gpu
         KQ_UNROLL
         for (int i = 0; i < MOST_LOADS; i++) {
             const int at = kq_thread() + i * threads;
-            if (i < input_loads) inputs[at / SLAB_QUADS * PITCH + at % SLAB_QUADS] = next_inputs[i];
-            if (i < weight_loads) weights[at] = next_weights[i];
+            if (i < input_loads) store_quad(&inputs[at / SLAB_QUADS * PITCH + at % SLAB_QUADS], next_inputs[i]);
+            if (i < weight_loads) store_quad(&weights[at], next_weights[i]);
         }
         kq_sync_block();
     }
