@@ -40,7 +40,9 @@ KQ_INLINE void kq_settle(int c[4]) {
 #ifdef __GFX10__
 
 KQ_INLINE void kq_mma(int c[4], const uint32_t a[4], bool a_signed, const uint32_t b[2], bool b_signed) {
-    KQ_EACH_WORD_PAIR(a, b,
+    uint32_t fresh[4] = {a[0], a[1], a[2], a[3]}; /* keeping the collected rows between products would spill */
+    asm volatile("" : "+v"(fresh[0]), "+v"(fresh[1]), "+v"(fresh[2]), "+v"(fresh[3]));
+    KQ_EACH_WORD_PAIR(fresh, b,
                       c[i] = b_signed   ? kq_dot(x, a_signed, y, c[i])
                              : a_signed ? kq_dot(y, false, x, c[i])
                                         : (int)__builtin_amdgcn_udot4(x, y, c[i], false))
