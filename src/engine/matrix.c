@@ -18,25 +18,19 @@ enum {
     STAGING_BYTES = 32 << 20,
 };
 
-void *kq_matrix_take(kq_matrix_memory *memory, size_t size) {
-    const size_t offset = memory->taken;
-    memory->taken += KQ_ROUND_UP(size, KQ_ALIGNMENT);
-    return memory->data ? memory->data + offset : NULL;
-}
-
 kq_status kq_matrix_allocate(kq_device *device, kq_matrix_memory *memory) {
     const uint64_t available = device->backend->free_bytes(device);
-    if (memory->taken > available)
+    if (memory->pieces.used > available)
         return kq_fail(KQ_ERROR_MEMORY, "the matrix and its buffers need %zu MiB, but %s has %" PRIu64 " MiB free",
-                       memory->taken >> 20, device->info.name, available >> 20);
+                       memory->pieces.used >> 20, device->info.name, available >> 20);
     void *data;
-    KQ_TRY(device->backend->allocate(device, memory->taken, false, &data));
-    *memory = (kq_matrix_memory){.data = data, .size = memory->taken};
+    KQ_TRY(device->backend->allocate(device, memory->pieces.used, false, &data));
+    *memory = (kq_matrix_memory){.pieces = {data}, .size = memory->pieces.used};
     return KQ_OK;
 }
 
 void kq_matrix_release(kq_device *device, kq_matrix_memory *memory) {
-    if (memory->data) device->backend->release(device, memory->data, memory->size, false);
+    if (memory->pieces.memory) device->backend->release(device, memory->pieces.memory, memory->size, false);
 }
 
 kq_op kq_matrix_op(const kq_weight *weight, const kq_product_args *args, kq_matrix_values *values) {
@@ -119,18 +113,18 @@ static void lay_out(kq_matrix *matrix) {
     const kq_device *device = matrix->device;
     kq_matrix_memory *memory = &matrix->memory;
     kq_weight *weight = &matrix->weight;
-    weight->data = kq_matrix_take(memory, device->backend->weight_bytes(device, weight));
-    matrix->workspace = kq_matrix_take(memory, matrix->workspace_bytes);
-    matrix->bad_id = kq_matrix_take(memory, sizeof *matrix->bad_id);
+    weight->data = kq_carve(&memory->pieces, device->backend->weight_bytes(device, weight));
+    matrix->workspace = kq_carve(&memory->pieces, matrix->workspace_bytes);
+    matrix->bad_id = kq_carve(&memory->pieces, sizeof *matrix->bad_id);
     if (device->host_memory) return;
 
     const size_t column_bytes = KQ_MAX(matrix->max_slots, 1) * sizeof(float);
     const size_t fitting = STAGING_BYTES / (column_bytes * (weight->columns + weight->rows));
     const size_t tokens = KQ_MIN(KQ_MAX(fitting, 1), (size_t)matrix->limits.tokens);
     matrix->staged_tokens = (int)tokens;
-    matrix->staged_input = kq_matrix_take(memory, tokens * column_bytes * weight->columns);
-    matrix->staged_output = kq_matrix_take(memory, tokens * column_bytes * weight->rows);
-    matrix->staged_ids = kq_matrix_take(memory, tokens * matrix->max_slots * sizeof(int32_t));
+    matrix->staged_input = kq_carve(&memory->pieces, tokens * column_bytes * weight->columns);
+    matrix->staged_output = kq_carve(&memory->pieces, tokens * column_bytes * weight->rows);
+    matrix->staged_ids = kq_carve(&memory->pieces, tokens * matrix->max_slots * sizeof(int32_t));
 }
 
 /* The read waits for all earlier copies, which a caller's stream would not. */

@@ -2,15 +2,15 @@
 #pragma once
 
 #include "backend/backend.h"
+#include "backend/carve.h"
 
 /* One allocation on a device, handed out in aligned pieces. Take every piece to learn its size, allocate it, and take
  * them again. */
 typedef struct {
-    char *data;
-    size_t size, taken;
+    kq_carving pieces;
+    size_t size;
 } kq_matrix_memory;
 
-void *kq_matrix_take(kq_matrix_memory *memory, size_t size);
 kq_status kq_matrix_allocate(kq_device *device, kq_matrix_memory *memory);
 void kq_matrix_release(kq_device *device, kq_matrix_memory *memory);
 

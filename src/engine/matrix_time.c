@@ -62,16 +62,16 @@ static size_t id_bytes(const timing *timed) { return sizeof(int32_t) * timed->id
 
 static void lay_out(timing *timed) {
     kq_matrix_memory *memory = &timed->memory;
-    timed->weights = kq_matrix_take(memory, timed->copies * timed->weight_bytes);
-    timed->input = kq_matrix_take(memory, input_bytes(timed));
+    timed->weights = kq_carve(&memory->pieces, timed->copies * timed->weight_bytes);
+    timed->input = kq_carve(&memory->pieces, input_bytes(timed));
     timed->output =
-        kq_matrix_take(memory, sizeof(float) * timed->tokens * KQ_MAX(timed->slots, 1) * timed->matrix.weight.rows);
-    timed->ids = kq_matrix_take(memory, id_bytes(timed));
+        kq_carve(&memory->pieces, sizeof(float) * timed->tokens * KQ_MAX(timed->slots, 1) * timed->matrix.weight.rows);
+    timed->ids = kq_carve(&memory->pieces, id_bytes(timed));
     const kq_device *device = timed->matrix.device;
     const kq_op op =
         kq_matrix_op(&timed->matrix.weight, &(kq_product_args){.slots = timed->slots}, &(kq_matrix_values){0});
     timed->schedule.workspace =
-        kq_matrix_take(memory, device->backend->workspace_bytes(device, &op, &timed->schedule.limits));
+        kq_carve(&memory->pieces, device->backend->workspace_bytes(device, &op, &timed->schedule.limits));
 }
 
 /* Each token takes distinct experts, uniformly. */

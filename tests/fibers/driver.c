@@ -109,7 +109,7 @@ int cuMemAlloc_v2(void **address, size_t size) {
     if (size > memory_bytes - used_bytes || posix_memalign(&block, HEADER_BYTES, HEADER_BYTES + size))
         return KQ_CU_OUT_OF_MEMORY;
     used_bytes += *(size_t *)block = size;
-    *address = (char *)block + HEADER_BYTES;
+    *address = memset((char *)block + HEADER_BYTES, 0xff, size); /* NaNs, for whatever reads before it writes */
     return 0;
 }
 
