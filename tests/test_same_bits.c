@@ -66,6 +66,21 @@ static void test_batch_sizes_and_threads(void **state) {
     kq_file_close(file);
 }
 
+/* With the 27B's heads, a prompt of nearly a whole batch fills a large GPU, which then takes its largest kernels. */
+static void test_ragged_prompts(void **state) {
+    (void)state;
+    kq_file *file = synthetic_file("qwen35 --layers 2 --attention-interval 2 --heads 24 --kv-heads 4 --head-size 256");
+    kq_device *cpu;
+    assert_ok(kq_device_open("cpu", 0, &cpu));
+    float *expected = logits_of(file, cpu, (kq_model_options){.batch = 100}, test_tokens(), LONG);
+    for (kq_device *const *device = test_devices(); *device; device++)
+        for (int batch = 470; batch <= 512 && is_quick(*device); batch += 21)
+            expect_logits(file, *device, (kq_model_options){.batch = batch}, expected, LONG);
+    free(expected);
+    kq_device_close(cpu);
+    kq_file_close(file);
+}
+
 /* Conversation B, whose logits are known, and a model with three slots to hold it beside others. */
 enum { B_LENGTH = 9 };
 
@@ -143,6 +158,7 @@ int main(void) {
         ARCHITECTURE("qwen35moe"),
         cmocka_unit_test(test_expanded),
         cmocka_unit_test(test_batch_sizes_and_threads),
+        cmocka_unit_test(test_ragged_prompts),
         cmocka_unit_test(test_neighbours_and_slots),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
