@@ -1,10 +1,16 @@
 /* Qwen3.5, 3.6 and 3.8: three Gated DeltaNet layers to each one of gated attention. For text, its M-RoPE is plain
- * RoPE over the start of each head. */
+ * RoPE over the start of each head. The MoE models have a mixture of experts, and one shared expert, in every layer. */
 #include "model/architectures.h"
 
-static void feed_forward(kq_net *net, const kq_value *x) { kq_feed_forward(net, x, "post_attention_norm.weight"); }
+static void dense(kq_net *net, const kq_value *x) { kq_feed_forward(net, x, "post_attention_norm.weight"); }
 
-void kq_build_qwen35(kq_net *net) {
+static void mixture(kq_net *net, const kq_value *x) {
+    const int width = kq_net_size(net, "expert_feed_forward_length", KQ_REQUIRED);
+    const int shared_width = kq_net_size(net, "expert_shared_feed_forward_length", KQ_REQUIRED);
+    kq_mixture_of_experts(net, x, "post_attention_norm.weight", (kq_experts_style){width, shared_width});
+}
+
+static void build(kq_net *net, void (*feed_forward)(kq_net *net, const kq_value *x)) {
     const kq_attention_style style = {.head_norm = true, .gated = true};
     const kq_value *x = kq_embedding(net);
     while (kq_next_layer(net)) {
@@ -15,3 +21,7 @@ void kq_build_qwen35(kq_net *net) {
     kq_head(net, x);
     kq_mtp_block(net, style, feed_forward);
 }
+
+void kq_build_qwen35(kq_net *net) { build(net, dense); }
+
+void kq_build_qwen35moe(kq_net *net) { build(net, mixture); }
