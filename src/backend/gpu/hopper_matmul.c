@@ -108,8 +108,7 @@ kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_q
         args->flags = quantized->zeros + (size_t)index * kq_hopper_flag_count(gpu);
 
         const int width = choose_width(gpu, format, args);
-        const int kernel = KQ_KERNEL_hopper_matmul +
-                           KQ_HOPPER_WIDTHS * kq_gpu_matrix_of(&(kq_weight){.format = format}).format + width;
+        const int kernel = KQ_KERNEL_hopper_matmul + KQ_HOPPER_WIDTHS * kq_gpu_format_index(format) + width;
         const int tokens = args->routing.job_rows = 16 << width;
         const int64_t patches = count_patches(args, tokens);
         const bool shares = KQ_HOPPER_BLOCKS(tokens) == 2 && patches >= 2 * (int64_t)gpu->multiprocessors;

@@ -11,19 +11,23 @@ enum { MANY_ROWS_WARPS = 10, SORTING_WARPS = 8 };
 #define TYPE_ID(name) &kq_##name.format.type.id,
 static const uint32_t *const quantized_ids[] = {KQ_FORMATS(TYPE_ID)};
 
+int kq_gpu_format_index(const kq_format *format) {
+    if (format->family == KQ_FAMILY_FLOAT) return KQ_GPU_FLOAT_FORMATS + (int)format->element;
+    int index = 0;
+    while (*quantized_ids[index] != format->type.id) index++;
+    return index;
+}
+
 kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight) {
     if (!weight) return (kq_gpu_matrix){.format = KQ_GPU_NO_FORMAT};
     const kq_format *format = weight->format;
-    const bool is_float = format->family == KQ_FAMILY_FLOAT;
-    int index = is_float ? KQ_GPU_FLOAT_FORMATS + (int)format->element : 0;
-    while (!is_float && *quantized_ids[index] != format->type.id) index++;
     const int tile_bytes = kq_tile_bytes(format, weight->columns);
     return (kq_gpu_matrix){
         .data = weight->data,
         .expert_bytes = (size_t)KQ_DIVIDE_UP(weight->rows, KQ_TILE_ROWS) * tile_bytes,
         .tile_bytes = tile_bytes,
         .step_bytes = kq_tile_bytes(format, KQ_STEP),
-        .format = (uint8_t)index,
+        .format = (uint8_t)kq_gpu_format_index(format),
         .family = (uint8_t)format->family,
         .step_terms = (uint8_t)kq_step_terms(format),
     };

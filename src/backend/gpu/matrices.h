@@ -4,6 +4,7 @@
 #include "backend/gpu/matmul_args.h"
 #include "backend/gpu/queue.h"
 
+int kq_gpu_format_index(const kq_format *format);
 kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight);
 
 /* `whole` has each range's whole size. */
