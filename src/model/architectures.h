@@ -1,4 +1,4 @@
-/* The one list of architectures, by their names in GGUF. Each is a file here that defines kq_build_NAME. */
+/* The one list of architectures, by their names in GGUF. For each, a file here defines kq_build_NAME. */
 #pragma once
 
 #include "model/layers.h"
