@@ -81,6 +81,22 @@ static void test_ragged_prompts(void **state) {
     kq_file_close(file);
 }
 
+/* A race shows only where every multiprocessor is busy, and then in one large product of dozens. */
+static void test_full_width_repeatedly(void **state) {
+    enum { REPEATS = 20 };
+    kq_device *cpu, *const *gpu = test_devices();
+    while (*gpu && (!is_quick(*gpu) || !strncmp(kq_device_describe(*gpu).name, "cpu", 3))) gpu++;
+    if (!*gpu) skip();
+    kq_file *file = synthetic_file(*state);
+    assert_ok(kq_device_open("cpu", 0, &cpu));
+    float *expected = logits_of(file, cpu, (kq_model_options){0}, test_tokens(), LONG);
+    for (int i = 0; i < REPEATS; i++)
+        expect_logits(file, *gpu, (kq_model_options){.batch = i % 4 ? 512 - 11 * i : 4 + 2 * i}, expected, LONG);
+    free(expected);
+    kq_device_close(cpu);
+    kq_file_close(file);
+}
+
 /* Conversation B, whose logits are known, and a model with three slots to hold it beside others. */
 enum { B_LENGTH = 9 };
 
@@ -144,8 +160,9 @@ static void test_neighbours_and_slots(void **state) {
     kq_file_close(file);
 }
 
-#define ARCHITECTURE(arguments) \
-    { .name = (arguments), .test_func = test_architecture, .initial_state = (arguments) }
+#define WITH(test, arguments) \
+    { .name = (arguments), .test_func = (test), .initial_state = (arguments) }
+#define ARCHITECTURE(arguments) WITH(test_architecture, arguments)
 
 int main(void) {
     const struct CMUnitTest tests[] = {
@@ -159,6 +176,9 @@ int main(void) {
         cmocka_unit_test(test_expanded),
         cmocka_unit_test(test_batch_sizes_and_threads),
         cmocka_unit_test(test_ragged_prompts),
+        WITH(test_full_width_repeatedly, "27B --layers 4 --vocabulary 512"),
+        WITH(test_full_width_repeatedly, "27B --layers 4 --vocabulary 512 --mix cycle"),
+        WITH(test_full_width_repeatedly, "35B-A3B --layers 4 --vocabulary 512 --mix IQ4_XS"),
         cmocka_unit_test(test_neighbours_and_slots),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -29,7 +29,6 @@ KQ_INLINE void kq_wgmma_commit(void) {}
 KQ_INLINE void kq_wgmma_wait(int running) { (void)running; }
 KQ_INLINE void kq_pin(void *registers, int count) { (void)registers, (void)count; }
 KQ_INLINE void kq_pin_floats(float *registers, int count) { (void)registers, (void)count; }
-KQ_INLINE void kq_publish_operands(void) {}
 KQ_INLINE void kq_give_registers(void) {}
 KQ_INLINE void kq_take_registers(int blocks) { (void)blocks; }
 

@@ -70,6 +70,8 @@ static inline void kq_barrier_arrive(kq_barrier *barrier) {
     fiber_progress();
 }
 
+KQ_INLINE void kq_yield_shared(void) {}
+
 #define KQ_STAGES(ring_depth) ((ring_depth) > 0)
 
 static inline void kq_copy_start(kq_barrier *barrier, void *to, const void *from, int bytes, bool streamed) {

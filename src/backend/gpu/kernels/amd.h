@@ -126,6 +126,7 @@ KQ_INLINE void kq_prefetch(const void *, int) {}
 
 /* A copy passes through registers, and is done when it returns. */
 KQ_INLINE void kq_copy_barrier_init(kq_barrier *, int) {}
+KQ_INLINE void kq_yield_shared(void) {}
 KQ_INLINE void kq_barrier_wait(kq_barrier *, int) { kq_sync_warp(); }
 
 KQ_INLINE void kq_copy_start(kq_barrier *, void *to, const void *from, int bytes, bool) {

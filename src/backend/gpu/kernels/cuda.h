@@ -163,6 +163,14 @@ KQ_INLINE void kq_copy_barrier_init(kq_barrier *barrier, int copies) {
 #endif
 }
 
+/* Ends the thread's loads and stores of shared memory, before it lets the copy engine or a warpgroup's product at them.
+ * A barrier alone does not: behind busy tensor cores, a load can wait until the next copy has landed. */
+KQ_INLINE void kq_yield_shared(void) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
 /* Whether weights come through rings in shared memory (see ring.h). The host plans those for Hopper alone. */
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 #define KQ_STAGES(ring_depth) true

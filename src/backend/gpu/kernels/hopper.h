@@ -94,9 +94,6 @@ KQ_INLINE void kq_pin_floats(float *registers, int count) {
         if (i < count) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
-/* After ordinary stores to shared memory that a product will read, and before the block synchronizes. */
-KQ_INLINE void kq_publish_operands(void) { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
-
 /* A thread arrives at a barrier, as a warp does with a copy. */
 KQ_INLINE void kq_barrier_arrive(kq_barrier *barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(kq_shared_address(barrier)) : "memory");

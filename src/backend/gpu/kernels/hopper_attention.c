@@ -140,7 +140,7 @@ KQ_INLINE void stage_queries(const kq_attention_args *args, size_t first_row, in
         const uint8_t *query = args->queries + ((first_row + KQ_MIN(row, rows - 1)) * 2 + plane) * SIZE;
         ((kq_quad *)shared->queries)[i] = ((const kq_quad *)query)[at / 8 % (SIZE / 16)];
     }
-    kq_publish_operands();
+    kq_yield_shared();
     kq_sync_block();
 }
 

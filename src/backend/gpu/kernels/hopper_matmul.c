@@ -186,6 +186,7 @@ KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint3
             if (FORMAT->family == KQ_FAMILY_NARROW) kq_narrow_hopper_step(CODEC, n, &stage, sums);
             else if (n <= KQ_FEW_TOKENS) kq_wide_warp_step(CODEC, n, &stage, sums);
             else kq_wide_hopper_step(CODEC, n, &stage, sums);
+            kq_yield_shared();
             kq_barrier_arrive(emptied(index));
         }
         const kq_hopper_product *product = product_of(args, work.panel);

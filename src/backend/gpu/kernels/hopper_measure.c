@@ -7,7 +7,7 @@ KQ_KERNEL(kq_hopper_measure_products, kq_measure_args, KQ_MEASURE_THREADS, 1) {
     kq_begin();
     const uint32_t noise = 0x9e3779b9u * (uint32_t)(kq_thread() + 1), a[4] = {noise, noise * 3, noise * 5, noise * 7};
     for (int i = kq_thread(); i < KQ_MEASURE_SHARED / 4; i += kq_threads()) ((uint32_t *)kq_shared())[i] = noise * i;
-    kq_publish_operands();
+    kq_yield_shared();
     kq_sync_block();
     int sums[SUMS] = {0}, mixed = 0;
     for (size_t round = 0; round < args->count; round += 128 / 8) {

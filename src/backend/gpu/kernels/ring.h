@@ -34,7 +34,7 @@ KQ_INLINE uint8_t *kq_ring_slot(const kq_ring *ring, int slot) {
     return ring->slots + (size_t)(slot * ring->slot_bytes);
 }
 
-/* Starts to fill a slot that the warp has done with. */
+/* Starts to fill a slot. The warp must have stored all that it made of it, or else called kq_yield_shared. */
 KQ_INLINE void kq_ring_fill(const kq_ring *ring, int slot, const uint8_t *from, int bytes, bool streamed) {
     kq_sync_warp();
     kq_copy_start(ring->barriers + slot, kq_ring_slot(ring, slot), from, bytes, streamed);

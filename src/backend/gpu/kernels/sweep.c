@@ -72,6 +72,7 @@ KQ_KERNEL(kq_sweep, kq_matmul_args, KQ_SWEEP_THREADS, 2) {
 #define KQ_FORMAT_CASE(codec) kq_quantized_batch_step(codec, staged, codebooks, args, &work, false)
 #define KQ_FLOAT_CASE(element) kq_float_batch_step(element, source_of(args, &at), args, &work, false)
         KQ_SWITCH_FORMAT(matrix_of(args, &at)->format)
+        kq_yield_shared();
         fetch(args, job, end, &ahead, &ring, slot);
         if (at.step + 1 < args->input.steps) continue;
 
