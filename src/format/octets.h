@@ -29,11 +29,21 @@ KQ_INLINE kq_lane kq_complete_signs(kq_lane word) {
     return stored | (parity & 0xf0000000u);
 }
 
-/* Entry k of a group: byte k of `low`, under field k of `high`, which has fields of `bits` bits. */
-KQ_INLINE kq_lane kq_entry(const uint32_t *codebook, kq_lane low, kq_lane high, int bits, int k) {
+/* Field k of `high`, which has fields of `bits` bits, moved to bit `to`. */
+KQ_INLINE kq_lane kq_move_field(kq_lane high, int bits, int k, int to) {
     const int at = bits * k;
-    const kq_lane top = (at < 8 ? high << (8 - at) : high >> (at - 8)) & (((1u << bits) - 1) << 8);
-    return kq_lane_gather(codebook, (low >> k % 4 * 8 & 255) | top);
+    return (at < to ? high << (to - at) : high >> (at - to)) & (((1u << bits) - 1) << to);
+}
+
+/* Entry k of a group: byte k of `low`, under field k of `high`. */
+KQ_INLINE kq_lane kq_entry(const uint32_t *codebook, kq_lane low, kq_lane high, int bits, int k) {
+#ifdef KQ_LANE_GATHERS_FIELDS
+    if (!bits) return kq_lane_gather_field(codebook, low, k % 4 * 8, 8);
+    const kq_lane tops = kq_move_field(high, bits, k & ~2, 8) | kq_move_field(high, bits, k | 2, 24);
+    return kq_lane_gather_field(codebook, (low >> k % 2 * 8 & 0x00ff00ff) | tops, (k & 2) * 8, 16);
+#else
+    return kq_lane_gather(codebook, (low >> k % 4 * 8 & 255) | kq_move_field(high, bits, k, 8));
+#endif
 }
 
 /* These formats' scales are odd numbers, stored without their lowest bit. */

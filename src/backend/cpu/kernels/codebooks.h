@@ -1,12 +1,11 @@
-/* Overrides for the codebook formats, where the tier can permute bytes across a vector. A gather takes about a cycle
- * for each lane; two byte permutes look up 64 indices in 128 entries of 16 bits. So each codebook is squeezed to 16
- * bits an entry, as the ranks of its levels, and kept as a plane of low bytes and a plane of high ones. */
+/* Overrides for the codebook formats on AVX-512. A gather takes a cycle or more for each lane, and a permute looks up
+ * 32 or 64 indices in 128 bytes. So each codebook is squeezed to 16 bits an entry, as the ranks of its levels. */
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"
 #include "format/codec.h"
 
-#ifndef __AVX512VBMI__
+#ifndef __AVX512BW__
 
 static void prepare_codebooks(void) {}
 KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_lane *code) {
@@ -17,6 +16,7 @@ KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_l
 
 #include <pthread.h>
 
+#include "backend/cpu/kernels/permutes.h"
 #include "format/types/iq1_m.h"
 #include "format/types/iq1_s.h"
 #include "format/types/iq1_xs.h"
@@ -28,12 +28,12 @@ KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_l
 #include "format/types/iq3_s.h"
 #include "format/types/iq3_xxs.h"
 
-enum { CODEBOOK_WORDS = sizeof(kq_codebooks) / sizeof(uint32_t), PAGE_ENTRIES = 256 };
+enum { ALL_PAGES = sizeof(kq_codebooks) / sizeof(uint32_t) / PAGE_ENTRIES };
 
 static struct {
-    _Alignas(LINE) uint8_t planes[2][CODEBOOK_WORDS];
+    entry_page pages[ALL_PAGES];
     /* IQ3, at a codebook's first page: the codes of the eight ranks and then of their negatives, four times over. */
-    uint8_t levels[CODEBOOK_WORDS / PAGE_ENTRIES][LINE];
+    uint8_t levels[ALL_PAGES][LINE];
 } squeezed;
 
 /* A nibble for each weight. The magnitudes are evenly spread, so their top three bits are the rank. */
@@ -62,8 +62,7 @@ static void squeeze_codebooks(void) {
             const uint32_t entry = ((const uint32_t *)&kq_host_codebooks)[at], id = format->type.id;
             const bool is_iq3 = id == kq_iq3_xxs.format.type.id || id == kq_iq3_s.format.type.id;
             const uint32_t ranks = is_iq3 ? squeeze_iq3(format, entry) : squeeze_octet(entry);
-            squeezed.planes[0][at] = (uint8_t)ranks;
-            squeezed.planes[1][at] = (uint8_t)(ranks >> 8);
+            set_entry(squeezed.pages + at / PAGE_ENTRIES, at % PAGE_ENTRIES, ranks);
         }
 }
 
@@ -72,37 +71,10 @@ static void prepare_codebooks(void) {
     pthread_once(&once, squeeze_codebooks);
 }
 
-/* Byte j is the eight bits of its lane from bit `offsets[j]` on, with any bits for those past the lane's end. */
-KQ_INLINE kq_lane bytes_from(kq_lane x, uint32_t offsets) {
-    const uint64_t both = offsets | (uint64_t)(offsets + 0x20202020) << 32;
-    return (kq_lane)_mm512_multishift_epi64_epi8(_mm512_set1_epi64((long long)both), (__m512i)x);
-}
-
 /* The four entries that kq_entry would give, as two lanes of two. */
 KQ_INLINE void look_up_entries(const kq_format *format, kq_lane low, kq_lane high, kq_lane entries[2]) {
-    const size_t pages = (size_t)format->codebook_entries / PAGE_ENTRIES, bits = (size_t)__builtin_ctzl(pages);
-    const __m512i fields = (__m512i)bytes_from(high, (uint32_t)bits * 0x03020100);
-    const __mmask64 upper = _mm512_movepi8_mask((__m512i)low);
-    __m512i found[2][KQ_MAX_CODEBOOK_ENTRIES / PAGE_ENTRIES];
-    UNROLLED (plane, 2)
-        UNROLLED (page, pages) {
-            const __m512i *table =
-                (const __m512i *)(squeezed.planes[plane] + format->codebook_first + page * PAGE_ENTRIES);
-            found[plane][page] =
-                _mm512_mask_blend_epi8(upper, _mm512_permutex2var_epi8(table[0], (__m512i)low, table[1]),
-                                       _mm512_permutex2var_epi8(table[2], (__m512i)low, table[3]));
-            /* A page that completes a run of 2, 4 or 8 is chosen against the run's first half. */
-            UNROLLED (bit, 3)
-                if ((page + 1) % (2 << bit) == 0) {
-                    const __mmask64 is_set = _mm512_test_epi8_mask(fields, _mm512_set1_epi8((char)(1 << bit)));
-                    found[plane][page] =
-                        _mm512_mask_blend_epi8(is_set, found[plane][page - (1 << bit)], found[plane][page]);
-                }
-        }
-    UNROLLED (i, 2) {
-        const kq_lane order = lane_numbers() * KQ_EACH_BYTE(4) + (0x41014000 + KQ_EACH_BYTE(2 * i));
-        entries[i] = (kq_lane)_mm512_permutex2var_epi8(found[0][pages - 1], (__m512i)order, found[1][pages - 1]);
-    }
+    const int high_bits = __builtin_ctz((unsigned)format->codebook_entries / PAGE_ENTRIES);
+    look_up_pages(squeezed.pages + format->codebook_first / PAGE_ENTRIES, low, high, (size_t)high_bits, entries);
 }
 
 KQ_INLINE kq_lane shifted_left(kq_lane x, int bits) { return bits < 0 ? x >> -bits : x << bits; }
@@ -117,7 +89,7 @@ KQ_INLINE void octet_codes(const kq_format *format, kq_lane low, kq_lane high, c
     kq_lane entries[2];
     look_up_entries(format, low, high, entries);
     UNROLLED (k, 4) {
-        const kq_lane ranks = bytes_from(entries[k / 2], 0x0a080200 + KQ_EACH_BYTE(k % 2 * 16));
+        const kq_lane ranks = spread_half(entries[k / 2], k % 2, 2);
         kq_lane_lookup(levels, 16, merge_bits(0x33333333, ranks, signs[k]), &code[2 * k], &code[2 * k + 1]);
     }
 }
@@ -138,13 +110,13 @@ KQ_INLINE void iq2_codes(const kq_format *format, kq_lane low, kq_lane high, kq_
 }
 
 KQ_INLINE void iq3_codes(const kq_format *format, const kq_packed *in, kq_lane signs, kq_lane *code) {
-    const __m512i levels = (__m512i)load(squeezed.levels[format->codebook_first / PAGE_ENTRIES]);
+    const kq_lane levels = load(squeezed.levels[format->codebook_first / PAGE_ENTRIES]);
     kq_lane entries[4];
     UNROLLED (half, 2) look_up_entries(format, in->word[half], in->aux >> 4 * half, entries + 2 * half);
     UNROLLED (i, 8) {
-        const kq_lane ranks = bytes_from(entries[i / 2], 0x0c080400 + KQ_EACH_BYTE(i % 2 * 16));
+        const kq_lane ranks = spread_half(entries[i / 2], i % 2, 4);
         const kq_lane index = merge_bits(KQ_EACH_BYTE(7), ranks, shifted_left(signs, 3 - (int)(i % 2 * 4 + i / 2)));
-        code[i] = (kq_lane)_mm512_permutexvar_epi8((__m512i)index, levels);
+        code[i] = look_up_low_nibbles(levels, index);
     }
 }
 

@@ -36,20 +36,23 @@ KQ_INLINE __m128i low_halves(kq_lane x) {
 
 KQ_INLINE kq_float_lane kq_lane_from_f16(kq_lane half) { return _mm256_cvtph_ps(low_halves(half)); }
 
-KQ_INLINE kq_lane kq_lane_gather(const uint32_t *table, kq_lane index) {
-#ifdef __AVXVNNI__
-    return (kq_lane)_mm256_i32gather_epi32((const int *)table, (__m256i)index, 4);
-#else
-    /* Older processors run that instruction from microcode: AMD's, and Intel's under the Downfall mitigation. */
-    __asm__("" : "+m"(index)); /* loading the indices back is faster than extracting them */
+/* The gather instruction is microcode on AMD's processors, and on Intel's under the Downfall mitigation. Plain loads
+ * are faster, if few indices have to leave the vector unit: so several share a lane. */
+#define KQ_LANE_GATHERS_FIELDS
+
+KQ_INLINE kq_lane kq_lane_gather_field(const uint32_t *table, kq_lane fields, int shift, int bits) {
+    typedef uint64_t lane_pairs __attribute__((vector_size(sizeof(kq_lane))));
     __m256i pairs[4];
     KQ_UNROLL
-    for (int i = 0; i < 4; i++)
-        pairs[i] = _mm256_blend_epi32(_mm256_set1_epi32((int)table[index[2 * i]]),
-                                      _mm256_set1_epi32((int)table[index[2 * i + 1]]), 0xaa);
+    for (int i = 0; i < 4; i++) {
+        uint64_t both = ((lane_pairs)fields)[i];
+        __asm__("" : "+r"(both)); /* or GCC extracts each field from the vector */
+        const uint32_t mask = (1u << bits) - 1;
+        pairs[i] = _mm256_blend_epi32(_mm256_set1_epi32((int)table[both >> shift & mask]),
+                                      _mm256_set1_epi32((int)table[both >> (32 + shift) & mask]), 0xaa);
+    }
     return (kq_lane)_mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0x0c),
                                        _mm256_blend_epi32(pairs[2], pairs[3], 0xc0), 0xf0);
-#endif
 }
 
 KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq_lane *low, kq_lane *high) {

@@ -27,20 +27,21 @@ KQ_INLINE kq_lane kq_lane_gather(const uint32_t *table, kq_lane index) {
     return (kq_lane)_mm512_i32gather_epi32((__m512i)index, table, 4);
 }
 
-KQ_INLINE kq_lane look_up_low_nibbles(kq_levels levels, kq_lane x) {
-    const __m512i table =
-        _mm512_set4_epi32((int)levels.word[3], (int)levels.word[2], (int)levels.word[1], (int)levels.word[0]);
+/* `table` is sixteen bytes, four times over. */
+KQ_INLINE kq_lane look_up_low_nibbles(kq_lane table, kq_lane x) {
 #ifdef __AVX512VBMI__
-    return (kq_lane)_mm512_permutexvar_epi8((__m512i)x, table); /* the table repeats, so higher bits do not matter */
+    return (kq_lane)_mm512_permutexvar_epi8((__m512i)x, (__m512i)table);
 #else
-    return (kq_lane)_mm512_shuffle_epi8(table, (__m512i)(x & 0x0f0f0f0f));
+    return (kq_lane)_mm512_shuffle_epi8((__m512i)table, (__m512i)(x & 0x0f0f0f0f));
 #endif
 }
 
 KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq_lane *low, kq_lane *high) {
     (void)entries;
-    *low = look_up_low_nibbles(levels, nibbles);
-    *high = look_up_low_nibbles(levels, nibbles >> 4);
+    const uint32_t *word = levels.word;
+    const kq_lane table = (kq_lane)_mm512_set4_epi32((int)word[3], (int)word[2], (int)word[1], (int)word[0]);
+    *low = look_up_low_nibbles(table, nibbles);
+    *high = look_up_low_nibbles(table, nibbles >> 4);
 }
 
 KQ_INLINE kq_lane lane_numbers(void) { return (kq_lane){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
