@@ -9,11 +9,10 @@ import argparse
 import json
 import re
 import statistics
-import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+
+from comparison import chart, output_of
 
 
 @dataclass(frozen=True)
@@ -53,13 +52,6 @@ class Row:
     theirs: float | None
 
 
-def output_of(*command: Any) -> str:
-    result = subprocess.run([str(word) for word in command], capture_output=True, text=True, errors="replace")
-    if result.returncode:
-        sys.exit(f"{command[0]} failed:\n{result.stderr[-2000:]}")
-    return result.stdout
-
-
 def time_ours(arguments: argparse.Namespace, model: str, test: Test) -> tuple[float, str]:
     """The median rate, and its share of the ceiling."""
     flags = ["-m", model, "--device", arguments.device, "-npl", test.sequences, "-r", arguments.repetitions]
@@ -78,27 +70,6 @@ def time_theirs(arguments: argparse.Namespace, model: str, test: Test) -> float:
     flags += ["-c", 256 * test.sequences, "-npp", 1, "-ntg", test.generated, "-npl", counts, "--output-format", "jsonl"]
     lines = output_of(arguments.llama / "llama-batched-bench", *flags).splitlines()
     return float(statistics.median(json.loads(line)["speed_tg"] for line in lines if line.startswith("{")))
-
-
-def chart(rows: list[Row]) -> str:
-    """A bar for each row: our rate over llama.cpp's."""
-    left, unit, step = 330, 90, 22
-    ratios = [(f"{row.model}, {row.test.name()}", row.ours / row.theirs) for row in rows if row.theirs]
-    width, height = left + round(unit * max(ratio for _, ratio in ratios)) + 60, step * (len(ratios) + 2)
-    shapes = [f'<rect width="{width}" height="{height}" fill="white"/>']
-    for index, (label, ratio) in enumerate(ratios, start=1):
-        top, length = step * index + 4, round(unit * ratio)
-        shapes += [
-            f'<text x="{left - 8}" y="{top + 13}" text-anchor="end">{label}</text>',
-            f'<rect x="{left}" y="{top}" width="{length}" height="17" fill="#2f6fb2"/>',
-            f'<text x="{left + length + 6}" y="{top + 13}">{ratio:.1f}x</text>',
-        ]
-    shapes += [
-        f'<path d="M{left + unit} {step}V{height - step + 6}" stroke="#d9822b" stroke-width="2"/>',
-        f'<text x="{left + unit}" y="{step - 6}" text-anchor="middle">llama.cpp</text>',
-    ]
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" font-family="sans-serif"'
-    return "\n".join([f'{opening} font-size="13">', *shapes, "</svg>\n"])
 
 
 def main() -> None:
@@ -126,7 +97,8 @@ def main() -> None:
             peer = f"{theirs:,.0f} | {ours / theirs:.2f}" if theirs else " | "
             print(f"| {preset} {mix} | {test.name()} | {ours:,.0f} | {share} | {peer} |", flush=True)
     if arguments.chart:
-        arguments.chart.write_text(chart(rows))
+        ratios = [(f"{row.model}, {row.test.name()}", row.ours / row.theirs) for row in rows if row.theirs]
+        arguments.chart.write_text(chart(ratios, "llama.cpp"))
 
 
 if __name__ == "__main__":
