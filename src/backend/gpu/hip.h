@@ -53,7 +53,8 @@ typedef struct {
     X(replay_launch, hipGraphLaunch)               \
     X(replay_destroy, hipGraphExecDestroy)
 
-/* X(our name): the calls that stay NULL. Only guard pages need them, and AMD's emulator cannot run them. */
+/* X(our name): the calls that stay NULL. Only CUDA's guard pages need them; on some AMD cards, stores to
+ * freshly mapped pages are lost. */
 #define KQ_HIP_ABSENT_CALLS(X) \
     X(page_size) X(range_reserve) X(range_free) X(pages_create) X(pages_release) X(map) X(unmap) X(permit)
 

@@ -12,53 +12,64 @@ uint64_t kq_gpu_free_bytes(const kq_device *device) {
     return KQ_MIN(free_bytes, host_bytes);
 }
 
-/* A guarded block ends where its pages do, in an address range with an unmapped page on each side. */
+/* A guarded block ends where its pages do, and no page is mapped after them. CUDA's are mapped into a range that is a
+ * page longer on each side. HIP's are a plain allocation: it shares none that is a multiple of HIP_OWN_BYTES, and
+ * leaves a page free after each. */
+enum { HIP_OWN_BYTES = 2 << 20 };
+
 typedef struct {
     kq_cu_memory_properties kind;
-    size_t page, mapped, lead; /* `lead` is from the range's start to the block's */
+    size_t page, mapped, lead; /* `lead` is from the pages' start to the block's */
 } guard;
 
-static bool can_guard(const kq_gpu *gpu) { return gpu->driver.map; }
-
 static kq_status plan_guard(const kq_gpu *gpu, size_t size, guard *plan) {
-    plan->kind = (kq_cu_memory_properties){KQ_CU_MEMORY_PINNED, 0, KQ_CU_LOCATION_DEVICE, gpu->ordinal};
-    KQ_TRY(KQ_DRIVE(gpu, page_size, &plan->page, &plan->kind, 0));
+    *plan = (guard){{KQ_CU_MEMORY_PINNED, 0, KQ_CU_LOCATION_DEVICE, gpu->ordinal}, HIP_OWN_BYTES};
+    if (gpu->driver.map) KQ_TRY(KQ_DRIVE(gpu, page_size, &plan->page, &plan->kind, 0));
     plan->mapped = KQ_ROUND_UP(size, plan->page);
-    plan->lead = plan->page + plan->mapped - KQ_ROUND_UP(size, KQ_ALIGNMENT);
+    plan->lead = plan->mapped - KQ_ROUND_UP(size, KQ_ALIGNMENT);
     return KQ_OK;
 }
 
-static kq_status release_guarded(const kq_gpu *gpu, uint8_t *data, size_t size) {
-    guard plan;
-    KQ_TRY(plan_guard(gpu, size, &plan));
+static void unmap_pages(const kq_gpu *gpu, const guard *plan, uint8_t *start) {
     gpu->driver.stream_wait(gpu->stream);
-    gpu->driver.unmap(data - plan.lead + plan.page, plan.mapped);
-    gpu->driver.range_free(data - plan.lead, plan.mapped + 2 * plan.page);
-    return KQ_OK;
+    gpu->driver.unmap(start, plan->mapped);
+    gpu->driver.range_free(start - plan->page, plan->mapped + 2 * plan->page);
+}
+
+static kq_status map_pages(const kq_gpu *gpu, const guard *plan, uint8_t **start) {
+    uint64_t pages;
+    KQ_TRY(KQ_DRIVE(gpu, range_reserve, (void **)start, plan->mapped + 2 * plan->page, 0, NULL, 0));
+    *start += plan->page;
+    kq_status status = KQ_DRIVE(gpu, pages_create, &pages, plan->mapped, &plan->kind, 0);
+    if (status == KQ_OK) {
+        status = KQ_DRIVE(gpu, map, *start, plan->mapped, 0, pages, 0);
+        gpu->driver.pages_release(pages); /* the mapping keeps them */
+    }
+    const kq_cu_access access = {KQ_CU_LOCATION_DEVICE, gpu->ordinal, KQ_CU_ACCESS_READ_WRITE};
+    if (status == KQ_OK) status = KQ_DRIVE(gpu, permit, *start, plan->mapped, &access, 1);
+    if (status != KQ_OK) unmap_pages(gpu, plan, *start);
+    return status;
 }
 
 static kq_status allocate_guarded(const kq_gpu *gpu, size_t size, void **data) {
     guard plan;
-    uint8_t *range;
-    uint64_t pages;
+    uint8_t *start;
     KQ_TRY(plan_guard(gpu, size, &plan));
-    KQ_TRY(KQ_DRIVE(gpu, range_reserve, (void **)&range, plan.mapped + 2 * plan.page, 0, NULL, 0));
-    kq_status status = KQ_DRIVE(gpu, pages_create, &pages, plan.mapped, &plan.kind, 0);
-    if (status == KQ_OK) {
-        status = KQ_DRIVE(gpu, map, range + plan.page, plan.mapped, 0, pages, 0);
-        gpu->driver.pages_release(pages); /* the mapping keeps them */
-    }
-    const kq_cu_access access = {KQ_CU_LOCATION_DEVICE, gpu->ordinal, KQ_CU_ACCESS_READ_WRITE};
-    if (status == KQ_OK) status = KQ_DRIVE(gpu, permit, range + plan.page, plan.mapped, &access, 1);
-    if (status == KQ_OK) *data = range + plan.lead;
-    else release_guarded(gpu, range + plan.lead, size);
-    return status;
+    KQ_TRY(gpu->driver.map ? map_pages(gpu, &plan, &start) : KQ_DRIVE(gpu, allocate, (void **)&start, plan.mapped));
+    *data = start + plan.lead;
+    return KQ_OK;
+}
+
+static void release_guarded(const kq_gpu *gpu, uint8_t *data, size_t size) {
+    guard plan;
+    if (plan_guard(gpu, size, &plan) != KQ_OK) return;
+    if (gpu->driver.map) unmap_pages(gpu, &plan, data - plan.lead);
+    else gpu->driver.release(data - plan.lead);
 }
 
 kq_status kq_gpu_allocate(kq_device *device, size_t size, bool guarded, void **data) {
     const kq_gpu *gpu = kq_gpu_of(device);
     size = KQ_MAX(size, 1);
-    guarded = guarded && can_guard(gpu);
     const kq_status status =
         KQ_IN_CONTEXT(gpu, guarded ? allocate_guarded(gpu, size, data) : KQ_DRIVE(gpu, allocate, data, size));
     if (status != KQ_ERROR_MEMORY) return status;
@@ -68,7 +79,7 @@ kq_status kq_gpu_allocate(kq_device *device, size_t size, bool guarded, void **d
 void kq_gpu_release(kq_device *device, void *data, size_t size, bool guarded) {
     const kq_gpu *gpu = kq_gpu_of(device);
     if (!data || gpu->driver.context_push(gpu->context)) return;
-    if (guarded && can_guard(gpu)) release_guarded(gpu, data, KQ_MAX(size, 1));
+    if (guarded) release_guarded(gpu, data, KQ_MAX(size, 1));
     else gpu->driver.release(data);
     kq_gpu_leave(gpu, KQ_OK);
 }
