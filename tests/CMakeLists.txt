@@ -9,13 +9,16 @@ target_compile_definitions(test_support PUBLIC TEST_DATA="${CMAKE_CURRENT_SOURCE
                                                BUILD_FOLDER="${PROJECT_BINARY_DIR}")
 target_link_libraries(test_support PUBLIC keepquant_internals PkgConfig::CMOCKA)
 
+file(GLOB programs CONFIGURE_DEPENDS test_*.c)
 if(KEEPQUANT_GPU)
   add_subdirectory(fibers)
-  add_dependencies(test_support keepquant_fibers)
+  add_subdirectory(hip)
+  add_dependencies(test_support keepquant_fibers mock_hip)
   set(CMAKE_BUILD_RPATH ${PROJECT_BINARY_DIR}/tests)
+else()
+  list(FILTER programs EXCLUDE REGEX test_amd_cards)
 endif()
 
-file(GLOB programs CONFIGURE_DEPENDS test_*.c)
 foreach(source ${programs})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})

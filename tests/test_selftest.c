@@ -34,16 +34,18 @@ static bool passes(kq_device *device) {
     return status == KQ_OK && seen.checks > (int)device->kernel_count && !device->step_transfers;
 }
 
+static bool runs_on_fibers(const kq_device *device) { return strstr(device->info.name, ":fibers"); }
+
 static void every_kernel_gives_the_references_bits(void **state) {
     (void)state;
     if (*test_devices() == reference_device()) skip();
     int failed = 0;
     for (kq_device *const *device = test_devices(); *device != reference_device(); device++)
-        if (!device_is_emulated(*device)) failed += !passes(*device);
+        if (!runs_on_fibers(*device)) failed += !passes(*device);
 
-    /* An emulator is slow and has one thread, so each gets a process. */
+    /* Fibers are slow and have one thread, so each such device gets a process. HIP's threads would not survive that. */
     for (kq_device *const *device = test_devices(); *device; device++) {
-        if (!device_is_emulated(*device)) continue;
+        if (!runs_on_fibers(*device)) continue;
         const pid_t child = fork();
         assert_true(child >= 0);
         if (child) continue;

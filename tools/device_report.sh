@@ -13,10 +13,14 @@ section() {
 }
 
 section uname -srm
+[ -r "${ROCM_PATH:-/opt/rocm}/.info/version" ] && section cat "${ROCM_PATH:-/opt/rocm}/.info/version"
 section "$program" --version
 section "$program" devices
 section "$program" selftest --device "$device"
 section "$program" battery --device "$device" --against cpu "$@"
 section "$program" bench --device "$device" -p 512 -n 128 "$@"
+section "$program" bench --device "$device" -p 512 -n 1 --timeline "$@"
 section "$program" bench --device "$device" --kernels --type Q4_K,Q6_K,Q8_0,IQ4_XS,IQ3_XXS
+echo
+[ $status = 0 ] && echo "Every part passed." || echo "Some parts FAILED."
 exit $status

@@ -1,5 +1,6 @@
 # Code objects for AMD GPUs: by default for those in this machine. They need clang and lld, and nothing of ROCm.
-set(known_targets gfx1030 gfx1031 gfx1032 gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1200 gfx1201)
+set(known_targets gfx1030 gfx1031 gfx1032 gfx1100 gfx1101 gfx1102 gfx1103 gfx1150 gfx1151 gfx1152 gfx1153
+                  gfx1200 gfx1201)
 string(REPLACE gfx 0x numbers "${known_targets}")
 list(JOIN numbers , numbers)
 set_source_files_properties(cards.c PROPERTIES COMPILE_DEFINITIONS KQ_ROCM_TARGETS=${numbers})
@@ -44,9 +45,9 @@ if(NOT targets)
   return()
 endif()
 
-# RDNA4 needs waits around scalar registers that clang inserts only from version 20 on.
+# RDNA4 needs waits around scalar registers that clang inserts only from version 20 on. Version 19 lacks gfx1153.
 set(least 19)
-if(targets MATCHES gfx12)
+if(targets MATCHES "gfx12|gfx1153")
   set(least 20)
 endif()
 if(NOT KEEPQUANT_AMD_CLANG)

@@ -1,14 +1,20 @@
 /* The primitives on AMD GPUs, from RDNA2 on, in waves of 32 lanes. cuda.h says what each does. */
 #pragma once
 
+/* RDNA's steady counter runs at 100 MHz. */
+KQ_INLINE void kq_stamp(uint64_t *stamp) {
+    __hip_atomic_fetch_max(stamp, 10 * __builtin_readsteadycounter(), __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
+}
+
 /* The body reads its arguments where they are: a copy that is indexed would go to scratch memory. A work-group
  * processor has twice the registers of NVIDIA's multiprocessor, so `blocks` sets no bound. */
 #define KQ_KERNEL(name, type, threads, blocks) KQ_KERNEL_EXPANDED(name, type, threads)
-#define KQ_KERNEL_EXPANDED(name, type, threads)                                                   \
-    KQ_INLINE void name##_body(const type *args);                                                 \
-    extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void name(type) { \
-        name##_body((const type *)__builtin_amdgcn_kernarg_segment_ptr());                        \
-    }                                                                                             \
+#define KQ_KERNEL_EXPANDED(name, type, threads)                                                                    \
+    KQ_INLINE void name##_body(const type *args);                                                                  \
+    extern "C" __attribute__((global, amdgpu_flat_work_group_size(1, threads))) void name(type, uint64_t *stamp) { \
+        name##_body((const type *)__builtin_amdgcn_kernarg_segment_ptr());                                         \
+        if (stamp && __builtin_amdgcn_workitem_id_x() == 0) kq_stamp(stamp);                                       \
+    }                                                                                                              \
     KQ_INLINE void name##_body(const type *args)
 
 #define KQ_SHARED __attribute__((shared, aligned(128)))
