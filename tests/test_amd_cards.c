@@ -19,7 +19,7 @@ static void install(const mock_card *cards) {
 static void expect_refusal(const char *name, const char *reason) {
     kq_device *device;
     assert_fails(kq_device_open(name, 0, &device), KQ_ERROR_DEVICE, reason);
-    kq_device_info listed[4];
+    kq_device_info listed[2];
     const size_t count = kq_rocm_backend.list(listed, KQ_COUNT(listed));
     for (size_t i = 0; i < count; i++)
         if (!strcmp(listed[i].name, name) && !listed[i].available && strstr(listed[i].description, reason)) return;
@@ -50,6 +50,17 @@ static void a_card_that_the_build_left_out_names_the_option(void **state) {
     expect_refusal("rocm:0", "-DKEEPQUANT_ROCM_TARGETS=gfx1151");
 }
 
+/* The stand-in cannot load code, so the attempt ends in its refusal. */
+static void a_refused_gpu_does_not_hide_the_next(void **state) {
+    (void)state;
+    kq_device_info nvidia;
+    kq_cuda_backend.list(&nvidia, 1);
+    if (nvidia.available || !kq_gpu_best_image(0x1100, false)) skip();
+    install((mock_card[]){{"Radeon Graphics", "gfx1036", true}, {"Radeon RX 7900 XTX", "gfx1100"}, {0}});
+    kq_device *device;
+    assert_fails(kq_device_open("auto", 0, &device), KQ_ERROR_DEVICE, "HIP: unknown error (error 801");
+}
+
 /* What a model may take. Opening the card would need code for it. */
 static uint64_t budget_of(mock_card mock) {
     install((mock_card[]){mock, {0}});
@@ -76,6 +87,7 @@ int main(void) {
         cmocka_unit_test(a_runtime_without_a_card_says_why),
         cmocka_unit_test(other_cards_are_refused_by_name),
         cmocka_unit_test(a_card_that_the_build_left_out_names_the_option),
+        cmocka_unit_test(a_refused_gpu_does_not_hide_the_next),
         cmocka_unit_test(an_integrated_gpu_has_no_more_than_the_host_can_give),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -1,4 +1,5 @@
 /* The public device calls, over this build's back ends. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "backend/backend.h"
@@ -21,7 +22,7 @@ static const kq_backend *const backends[] = {
     NULL,
 };
 
-enum { MAX_THREADS = 1024 };
+enum { MAX_THREADS = 1024, MOST_CANDIDATES = 16 };
 
 const kq_type *kq_type_at(size_t index) {
     const kq_format *format = kq_format_at(index);
@@ -35,11 +36,20 @@ size_t kq_device_list(kq_device_info *devices, size_t room) {
     return count;
 }
 
+/* A back end's first device may be one that it refuses, such as a processor's own small GPU. */
 static kq_status open_best(int threads, kq_device **device) {
+    kq_device_info *listed = calloc(MOST_CANDIDATES, sizeof *listed);
+    if (!listed) return kq_out_of_memory();
     for (size_t i = 0; backends[i] && backends[i] != &kq_ref_backend; i++) {
-        kq_device_info best;
-        if (backends[i]->list(&best, 1) && best.available) return backends[i]->open(NULL, threads, device);
+        const size_t count = backends[i]->list(listed, MOST_CANDIDATES);
+        for (size_t at = 0; at < KQ_MIN(count, MOST_CANDIDATES); at++) {
+            if (!listed[at].available) continue;
+            const kq_status status = backends[i]->open(at ? strchr(listed[at].name, ':') + 1 : NULL, threads, device);
+            free(listed);
+            return status;
+        }
     }
+    free(listed);
     return kq_fail(KQ_ERROR_DEVICE, "no device is available");
 }
 
