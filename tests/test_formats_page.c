@@ -32,7 +32,7 @@ static void write_row(const kq_format *format, char row[ROW_BYTES]) {
     const kq_type *type = &format->type;
     const bool is_float = format->family == KQ_FAMILY_FLOAT;
     /* A Blackhole's table exists only with a card or the simulator. This is the choice that fills it. */
-    const char *blackhole = !is_float && kq_tt_is_vector_decoded(format) ? "yes" : "slow";
+    const char *blackhole = !is_float && kq_tt_storage_of(format) != KQ_TT_SPLIT ? "yes" : "slow";
     snprintf(row, ROW_BYTES, "| %s | %u | %d | %.2f | %s | %d | %s | %s | %s |\n", type->name, type->id,
              type->block_weights, 8.0 * type->block_bytes / type->block_weights, activations[format->family],
              is_float ? KQ_FLOAT_SPAN : format->term_span, admitted(cpu, format), admitted(gpu, format), blackhole);

@@ -6,6 +6,7 @@
 
 #include "backend/tt/device.h"
 #include "backend/tt/upload.h"
+#include "base/random.h"
 #include "support/devices.h"
 #include "support/models.h"
 #include "support/test.h"
@@ -25,10 +26,12 @@ static void products_meet_the_instruction_target(void **state) {
         const char *name = kq_format_at(i)->type.name;
         if (!own->expand) continue;
         const double first = (own->expand_instructions + own->multiply_instructions) / (double)KQ_TT_BAND;
+        const bool on_core = kq_tt_storage_of(kq_format_at(i)) == KQ_TT_SPLIT;
         printf("%-8s %6.1f Tensix instructions for 256 weights, %4.1f for each further token%s\n", name, first,
-               own->multiply_instructions / (double)KQ_TT_BAND, own->vector_decoded ? "" : ", after the core decodes");
+               own->multiply_instructions / (double)KQ_TT_BAND, on_core ? ", after the core decodes" : "");
+        if (strstr("IQ4_XS IQ4_NL Q3_K IQ3_S", name)) assert_false(on_core);
         if (!strstr("Q4_K Q5_K Q6_K Q8_0", name)) continue;
-        assert_true(own->vector_decoded && first <= 25);
+        assert_true(!on_core && first <= 25);
         targets++;
     }
     assert_int_equal(targets, 4);
@@ -79,6 +82,86 @@ static void the_selftest_passes(void **state) {
     kq_device_close(device);
     assert_ok(status);
 }
+
+/* ---- Attention's exact arithmetic, on operands that whole vectors seldom give ---- */
+
+enum { PLANES = 32, CASES = PLANES * KQ_TT_BAND, OPERANDS_AT = 0xe0000 };
+
+/* The routine that a tile starts with is replaced by one that applies `write` to three arrays, and overwrites the
+ * first. */
+static void apply_on_vector_unit(void (*write)(kq_tt_assembler *), float operands[3][CASES]) {
+    static uint32_t words[KQ_TT_ROUTINE_ROOM / 4];
+    kq_tt_assembler as = {words};
+    const kq_tt_common_routines common = {kq_tt_begin(&as)};
+    words[as.count++] = OPERANDS_AT | KQ_TT_FIRST << 7 | 0x37; /* lui */
+    kq_tt_set_up(&as);
+    kq_tt_unpack(&as, 0, (kq_tt_place){KQ_TT_FIRST}, 3 * PLANES);
+    for (int i = 0; i < 2 * PLANES; i++) {
+        for (int reg = 0; reg < 3; reg++) kq_tt_load(&as, reg, reg * PLANES + i / 2, i % 2);
+        write(&as);
+        kq_tt_store(&as, 0, i / 2, i % 2);
+    }
+    kq_tt_pack(&as, (kq_tt_place){KQ_TT_FIRST}, 0, PLANES);
+    kq_tt_end(&as);
+    assert_false(as.failed);
+
+    kq_tt_chip chip = {open_transport()};
+    const kq_tt_image image = {kq_tt_firmware, words, kq_tt_firmware_end - kq_tt_firmware, 4 * as.count, common};
+    assert_ok(kq_tt_write_tile(&chip, kq_tt_tile(0), OPERANDS_AT, operands, 3 * sizeof *operands));
+    assert_ok(kq_tt_start(&chip, chip.transport, 1, &image));
+    assert_ok(kq_tt_read_tile(&chip, kq_tt_tile(0), OPERANDS_AT, operands, sizeof *operands));
+    kq_tt_stop(&chip);
+}
+
+static void write_multiply_add(kq_tt_assembler *as) { kq_tt_multiply_add(as, 0, 0, 1, 2); }
+static void write_product(kq_tt_assembler *as) { kq_tt_times(as, 0, 0, 1); }
+static void write_raised_product(kq_tt_assembler *as) { kq_tt_multiply_raised(as, 0, 0, 1); }
+
+/* Each returns the right result. Here the product nearly cancels, is a hair off half of the addend's last place, or is
+ * anywhere near. */
+static float draw_sum(uint64_t *random, float *a, float *b, float *c) {
+    const int kind = (int)(kq_random(random) % 4), exponent = (int)(kq_random(random) % 61) - 30;
+    const float hair = (float)(kq_random(random) % 512) * 0x1p-23f, sign = copysignf(1, kq_random_signed(random));
+    *a = kq_random_signed(random) / 3;
+    *b = ldexpf(kq_random_signed(random) / 3, exponent);
+    *c = kind == 0 ? -*a * *b * (1 + hair) : kq_random_signed(random) / 3;
+    if (kind == 1) {
+        *a = sign * (1 + hair);
+        *b = ldexpf(1 - hair, ilogbf(*c) - 24);
+    }
+    return fmaf(*a, *b, *c);
+}
+
+/* Around the subnormals, and half of them with a power of two, which makes ties. */
+static float draw_product(uint64_t *random, float *a, float *b, float *c) {
+    const float x = ldexpf(kq_random_signed(random), -(int)(kq_random(random) % 140));
+    *b = ldexpf(kq_random(random) % 2 ? 1 : kq_random_signed(random) / 3, -(int)(kq_random(random) % 40));
+    *a = x * KQ_TT_RAISE;
+    *c = 0;
+    return x * *b * KQ_TT_RAISE;
+}
+
+static int count_wrong(void (*write)(kq_tt_assembler *), float (*draw)(uint64_t *, float *, float *, float *)) {
+    static float operands[3][CASES], right[CASES];
+    uint64_t random = 1;
+    int wrong = 0;
+    for (int round = 0; round < 8; round++) {
+        for (int i = 0; i < CASES; i++) right[i] = draw(&random, &operands[0][i], &operands[1][i], &operands[2][i]);
+        apply_on_vector_unit(write, operands);
+        for (int i = 0; i < CASES; i++) wrong += operands[0][i] != right[i];
+    }
+    return wrong;
+}
+
+static void the_vector_unit_is_made_to_round_as_ieee_does(void **state) {
+    (void)state;
+    assert_int_equal(count_wrong(kq_tt_fuse, draw_sum), 0);
+    assert_int_equal(count_wrong(write_raised_product, draw_product), 0);
+    assert_true(count_wrong(write_multiply_add, draw_sum) > CASES);
+    assert_true(count_wrong(write_product, draw_product) > CASES);
+}
+
+/* ---- Models ---- */
 
 static void it_is_opened_only_by_name_and_refuses_experts(void **state) {
     (void)state;
@@ -208,6 +291,7 @@ int main(int count, char **arguments) {
         cmocka_unit_test(products_meet_the_instruction_target),
         cmocka_unit_test(weights_keep_their_file_size),
         cmocka_unit_test(it_is_opened_only_by_name_and_refuses_experts),
+        cmocka_unit_test(the_vector_unit_is_made_to_round_as_ieee_does),
         cmocka_unit_test(copies_work_at_the_top_of_memory),
         cmocka_unit_test(the_stop_word_puts_every_core_back_in_reset),
         cmocka_unit_test(attention_models_give_the_references_bits_on_all_tiles),

@@ -39,8 +39,12 @@ enum { KQ_TT_MAILBOX = 0x2f000, KQ_TT_ROUTINES = 0x30000, KQ_TT_ROUTINE_ROOM = 0
 typedef uint32_t kq_tt_routine;
 
 typedef struct {
+    kq_tt_routine clear_dots, add_key_dots, add_value_dots, start_span, score, weigh, encode, merge;
+} kq_tt_attention_routines;
+
+typedef struct {
     kq_tt_routine start, clear, collect;
-    kq_tt_routine clear_dots, add_key_dots, add_value_dots, collect_dots;
+    kq_tt_attention_routines attention;
     kq_tt_routine recall, update, fold;
 } kq_tt_common_routines;
 
@@ -72,7 +76,7 @@ typedef struct {
     kq_tt_address data;
     int32_t rows, columns;
     uint32_t type, element; /* of its format */
-    int32_t vector_decoded; /* whether `expand` starts from the packed unit */
+    uint32_t storage;       /* a kq_tt_storage */
     kq_tt_routine expand, multiply;
 } kq_tt_weight;
 

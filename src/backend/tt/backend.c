@@ -70,9 +70,9 @@ static void fill_table(kq_tt_device *self) {
     const kq_format *format;
     for (size_t i = 0; (format = kq_format_at(i)); i++) *row++ = (kq_kernel){KQ_OP_EMBED, format, "scalar"};
     for (size_t i = 0; (format = kq_format_at(i)); i++) {
-        const char *name = format->family == KQ_FAMILY_FLOAT          ? "slow-scalar"
-                           : self->routines.formats[i].vector_decoded ? "matrix"
-                                                                      : "slow-decode";
+        const char *name = format->family == KQ_FAMILY_FLOAT         ? "slow-scalar"
+                           : kq_tt_storage_of(format) == KQ_TT_SPLIT ? "slow-decode"
+                                                                     : "matrix";
         *row++ = (kq_kernel){KQ_OP_MATMUL, format, name, .size_limit = KQ_TT_MAX_COLUMNS};
     }
     *row++ = (kq_kernel){KQ_OP_ATTENTION, NULL, "matrix", 2, KQ_MAX_HEAD_SIZE};

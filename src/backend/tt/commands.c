@@ -32,7 +32,7 @@ static void translate_weight(const translation *with, const kq_weight *from, kq_
     to->columns = from->columns;
     to->type = from->format->type.id;
     to->element = from->format->element;
-    to->vector_decoded = routines->vector_decoded;
+    to->storage = kq_tt_storage_of(from->format);
     to->expand = routines->expand;
     to->multiply = routines->multiply;
 }

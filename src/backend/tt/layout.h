@@ -47,9 +47,12 @@ static inline int kq_tt_string_halves(const kq_format *format, int groups) {
     return KQ_DIVIDE_UP(kq_tt_aux_at(format, groups), 16);
 }
 
+/* The vector unit sees a plane as two vectors, its even and its odd words. This is the word of their lane `index`. */
+static inline int kq_tt_lane_at(int index) { return index % 32 * 2 + index / 32; }
+
 /* Where a half word of a row's string lies, in half words. */
 static inline int kq_tt_half_at(int halves, int row, int half) {
-    const int within = half == halves - 1 && halves % 2 ? row % 32 * 2 + row / 32 : row * 2 + half % 2;
+    const int within = half == halves - 1 && halves % 2 ? kq_tt_lane_at(row) : row * 2 + half % 2;
     return half / 2 * 2 * KQ_TT_BAND + within;
 }
 
@@ -67,9 +70,32 @@ static inline uint64_t kq_tt_band_bytes(const kq_format *format, int columns) {
 }
 
 /* The matrix unit reads a group as bytes, [slice][row][column], which makes eight planes. This is the place there of
- * word `index` of a row's codes. A format that the vector unit decodes stores these eight planes through kq_pack_codes,
- * so that decoding needs no shuffle. Any other stores its split words as they are. */
+ * word `index` of a row's codes. */
 static inline int kq_tt_code_at(int row, int index) { return (index / 4 * KQ_TT_BAND + row) * 4 + index % 4; }
+
+/* How a format's codes are stored, which decides who decodes them. */
+typedef enum {
+    KQ_TT_SPLIT,  /* its split words as they are, for the scalar core */
+    KQ_TT_PACKED, /* those eight planes through kq_pack_codes, so that the vector unit needs no shuffle */
+    KQ_TT_SLICED, /* IQ3_S, whose every word of those planes is an index and four signs */
+} kq_tt_storage;
+
+/* Four groups share their twelve sliced planes: one for each low bit of the indices, and one for each group's signs. A
+ * word stays in its lane. An index's top bit stays in aux, but in the row of that lane. */
+enum { KQ_TT_INDEX_BITS = 9, KQ_TT_SLICED_GROUPS = 4, KQ_TT_SIGN_PLANES_AT = 8, KQ_TT_SLICED_PLANES = 12 };
+
+typedef struct {
+    int lane, plane;        /* of the decoded word; `plane` is also its bit in aux, and in each byte of the signs */
+    int indices, index_bit; /* the word of the index's lowest bit, and its place there */
+    int signs, split_signs; /* the word of the signs, and their bit in each byte of the split word */
+} kq_tt_sliced_word;
+
+static inline kq_tt_sliced_word kq_tt_slice(int group, int row, int index) {
+    const int lane = kq_tt_code_at(row, index) % KQ_TT_BAND, plane = kq_tt_code_at(row, index) / KQ_TT_BAND;
+    const int first = group / KQ_TT_SLICED_GROUPS * KQ_TT_SLICED_PLANES * KQ_TT_BAND + lane;
+    const int own = group % KQ_TT_SLICED_GROUPS, signs = first + (KQ_TT_SIGN_PLANES_AT + own) * KQ_TT_BAND;
+    return (kq_tt_sliced_word){lane, plane, first, 8 * own + plane, signs, index % 2 * 4 + index / 2};
+}
 
 /* A unit in a tile's memory, as it was fetched. */
 typedef struct {
@@ -93,7 +119,7 @@ typedef struct {
  *
  * A KV head's cache is cut into pages of 64 positions. A page is its units, its key squares and its value squares. A
  * square is 64 positions by 64 channels of 16-bit codes plus 2^15, as 16x16 matrices of bytes: [4 slices of the
- * dimension that is summed over][8 octets of the other]. */
+ * dimension that is summed over][8 octets of the other]. The units and the values are in the order of kq_tt_lane_at. */
 enum { KQ_TT_SIDE = 64, KQ_TT_SQUARE = 2 * KQ_TT_SIDE * KQ_TT_SIDE, KQ_TT_PAGE_UNITS = 2 * 4 * KQ_TT_SIDE };
 
 static inline int kq_tt_squares(int head_size) { return KQ_DIVIDE_UP(head_size, KQ_TT_SIDE); }
@@ -105,6 +131,21 @@ static inline uint32_t kq_tt_cache_page_bytes(int head_size) {
 typedef struct {
     _Alignas(64) uint8_t digit[KQ_TT_SIDE / KQ_TT_SLICE][8][KQ_TT_SLICE];
 } kq_tt_digits;
+
+/* The vector unit holds powers, weights and weighted sums times this, so that it never meets a subnormal. */
+#define KQ_TT_RAISE 0x1p32f
+#define KQ_TT_MINUS_INFINITY (0x80000000u | KQ_INFINITY_BITS)
+
+typedef enum { KQ_TT_TOP_SCORE, KQ_TT_TOP_WEIGHT, KQ_TT_POWER_SUM, KQ_TT_WEIGHT_SUM, KQ_TT_TALLIES } kq_tt_tally;
+
+/* What the core and the vector unit tell each other about a span. */
+typedef struct {
+    _Alignas(64) float tallies[KQ_TT_TALLIES / 2][KQ_TT_SIDE / 2][2]; /* [tally / 2][position mod 8][tally % 2] */
+    uint32_t unbias;                                                  /* is added to each dot */
+    int32_t visible;                                                  /* positions, from the page's first on */
+    float score_limit;                                                /* keeps logits finite, and changes no power */
+    float logit_unit, minus_max, inverse_unit, old_factor, dot_factor;
+} kq_tt_softmax;
 
 /* ---- The delta rule ----
  *

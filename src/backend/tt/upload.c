@@ -20,7 +20,7 @@ size_t kq_tt_weight_bytes(const kq_device *device, const kq_weight *weight) {
 /* A unit as it is put together. It starts as zeros, which the rows past a matrix's last keep. */
 typedef struct {
     const kq_format *format;
-    bool vector_decoded;
+    kq_tt_storage storage;
     int groups, halves;
     uint32_t *codes;
     uint16_t *strings;
@@ -29,6 +29,18 @@ typedef struct {
 static void put_bits(const unit *to, int row, int at, int count, uint32_t value) {
     uint64_t bits = (value & ((1ull << count) - 1)) << at % 16;
     for (int half = at / 16; bits; half++, bits >>= 16) to->strings[kq_tt_half_at(to->halves, row, half)] |= bits;
+}
+
+/* Takes the indices' top bits out of aux too. */
+static void put_slices(const unit *to, int row, int group, kq_split *split) {
+    for (int i = 0; i < 8; i++) {
+        const kq_tt_sliced_word at = kq_tt_slice(group, row, i);
+        for (int bit = 0; bit < 8; bit++)
+            to->codes[at.indices + bit * KQ_TT_BAND] |= (split->word[i / 4] >> (i % 4 * 8 + bit) & 1) << at.index_bit;
+        to->codes[at.signs] |= (split->word[2] >> at.split_signs & KQ_EACH_BYTE(1)) << at.plane;
+        put_bits(to, at.lane, kq_tt_aux_at(to->format, group) + at.plane, 1, split->aux >> i);
+    }
+    split->aux &= ~255u;
 }
 
 static void put_group(const unit *to, int group, const uint8_t *first_row, size_t row_bytes, int rows) {
@@ -42,16 +54,18 @@ static void put_group(const unit *to, int group, const uint8_t *first_row, size_
         codec->split(block, group % in_block, &split);
         if (group % in_block == 0)
             put_bits(to, row, kq_tt_head_at(format, group), 8 * format->head_bytes, kq_split_head(codec, block));
-        put_bits(to, row, kq_tt_aux_at(format, group), format->aux_bits, split.aux);
-        if (to->vector_decoded) {
+        if (to->storage == KQ_TT_SLICED) {
+            put_slices(to, row, group, &split);
+        } else if (to->storage == KQ_TT_PACKED) {
             uint32_t code[8];
             kq_unpack_codes(split.word, format->words, code);
             for (int i = 0; i < 8; i++) bytes[kq_tt_code_at(row, i)] = code[i];
         } else {
             for (int word = 0; word < format->words; word++) planes[word * KQ_TT_BAND + row] = split.word[word];
         }
+        put_bits(to, row, kq_tt_aux_at(format, group), format->aux_bits, split.aux);
     }
-    for (int lane = 0; to->vector_decoded && lane < KQ_TT_BAND; lane++) {
+    for (int lane = 0; to->storage == KQ_TT_PACKED && lane < KQ_TT_BAND; lane++) {
         uint32_t code[8], packed[8];
         for (int i = 0; i < 8; i++) code[i] = bytes[i * KQ_TT_BAND + lane];
         kq_pack_codes(code, format->words, packed);
@@ -61,7 +75,7 @@ static void put_group(const unit *to, int group, const uint8_t *first_row, size_
 
 static void put_band(const kq_weight *weight, const uint8_t *blocks, int rows, uint8_t *band) {
     const kq_format *format = weight->format;
-    unit to = {format, kq_tt_is_vector_decoded(format)};
+    unit to = {format, kq_tt_storage_of(format)};
     for (int index = 0; index < kq_tt_units(weight->columns); index++) {
         to.groups = kq_tt_groups_in(weight->columns, index);
         to.halves = kq_tt_string_halves(format, to.groups);

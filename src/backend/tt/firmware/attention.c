@@ -1,5 +1,6 @@
-/* Fixed-point attention, with the reference's bits. The integer dots of queries with keys, and of weights with values,
- * are the matrix unit's. The softmax between them needs fused multiply-adds, and so is the core's. */
+/* Fixed-point attention, with the reference's bits. What is done for each position is the matrix and
+ * vector units' (tensix/attention.c). The core prepares a token's vectors, and takes the few steps that a span needs.
+ */
 #include <math.h>
 
 #include "backend/tt/firmware/firmware.h"
@@ -16,13 +17,14 @@ typedef struct {
     page spans[2][PAGES];
     kq_tt_fixed_vector vector;
     kq_tt_attention_sums total, group;
-    _Alignas(64) float x[KQ_MAX_HEAD_SIZE], other[KQ_MAX_HEAD_SIZE], scores[KQ_SPAN];
-    int32_t dots[KQ_TT_SIDE];
-    int16_t weights[KQ_SPAN];
+    kq_tt_softmax softmax;
+    _Alignas(64) float x[KQ_MAX_HEAD_SIZE], other[KQ_MAX_HEAD_SIZE];
+    float weights[PAGES][KQ_TT_SIDE], weighted[SQUARES][KQ_TT_SIDE]; /* planes of the vector unit's */
     uint8_t pieces[2 * KQ_MAX_HEAD_SIZE];
 } buffers;
 
 #define OWN IN_ARENA(buffers)
+#define ROUTINES (MAILBOX->routines.attention)
 
 /* Outside the arena, since their unused rows stay zero. */
 static kq_tt_digits query_digits[SQUARES], weight_digits[PAGES];
@@ -69,9 +71,9 @@ static void to_fixed_point(float *x, int size, bool is_value, kq_tt_fixed_vector
 
 /* A key's matrices are [position and byte][channel], and a value's [position][channel and byte]. */
 static void put_in_cache(const kq_tt_attention *op, kq_tt_address to, int position, int which) {
-    const int channels = which == KEY ? 16 : 8, squares = kq_tt_squares(op->head_size);
+    const int channels = which == KEY ? 16 : 8, squares = kq_tt_squares(op->head_size), lane = kq_tt_lane_at(position);
     const int own = which == KEY ? position / 8 * MATRIX + position % 8 * 32
-                                 : squares * KQ_TT_SQUARE + position / 16 * 8 * MATRIX + position % 16 * 16;
+                                 : squares * KQ_TT_SQUARE + lane / 16 * 8 * MATRIX + lane % 16 * 16;
     for (int first = 0; first < op->head_size; first += channels) {
         uint8_t *piece = OWN->pieces + 2 * first;
         for (int i = 0; i < channels; i++) {
@@ -84,7 +86,7 @@ static void put_in_cache(const kq_tt_attention *op, kq_tt_address to, int positi
                         (uint64_t)matrix * MATRIX,
                     piece, 2 * channels);
     }
-    store(to + (uint64_t)(which * KQ_TT_SIDE + position) * sizeof(float), &OWN->vector.unit, sizeof(float));
+    store(to + (uint64_t)(which * KQ_TT_SIDE + lane) * sizeof(float), &OWN->vector.unit, sizeof(float));
 }
 
 static void prepare_vector(const kq_tt_attention *op, int token, int kv_head, int which) {
@@ -109,12 +111,12 @@ static void prepare_vector(const kq_tt_attention *op, int token, int kv_head, in
 
 /* ---- Dots ---- */
 
-/* Coefficients past `count` are zero, so that whatever the cache holds there drops out. Returns what the codes' bias
- * adds to each dot. */
-static uint32_t to_digits(const int16_t *coefficients, int count, kq_tt_digits *out) {
+/* Coefficients lie `apart`. Those past `count` are zero, so that whatever the cache holds there drops out. Returns what
+ * takes the codes' bias out of each dot. */
+static inline uint32_t to_digits(const int16_t *coefficients, int apart, int count, kq_tt_digits *out) {
     uint32_t sum = 0;
     for (int i = 0; i < KQ_ROUND_UP(count, KQ_TT_SIDE); i++) {
-        const int value = i < count ? coefficients[i] : 0, sign = value < 0 ? 128 : 0;
+        const int value = i < count ? coefficients[i * apart] : 0, sign = value < 0 ? 128 : 0;
         const int magnitude = value < 0 ? -value : value;
         KQ_UNROLL
         for (int digit = 0; digit < 3; digit++)
@@ -122,17 +124,13 @@ static uint32_t to_digits(const int16_t *coefficients, int count, kq_tt_digits *
                 (uint8_t)(sign | (magnitude >> 7 * digit & 127));
         sum += value;
     }
-    return sum * CODE_BIAS;
+    return -sum * CODE_BIAS;
 }
 
-/* Up to 64 dots over `count` squares that lie `stride` bytes apart. */
-static void take_dots(kq_tt_routine add, const uint8_t *squares, size_t stride, const kq_tt_digits *digits, int count,
-                      uint32_t bias, float *dots, int wanted) {
-    call(MAILBOX->routines.clear_dots, NULL, NULL, 0);
+/* Leaves 64 dots in Dst, over `count` squares that lie `stride` bytes apart. */
+static void take_dots(kq_tt_routine add, const uint8_t *squares, size_t stride, const kq_tt_digits *digits, int count) {
+    call(ROUTINES.clear_dots, NULL, NULL, 0);
     for (int i = 0; i < count; i++) call(add, NULL, squares + i * stride, (uintptr_t)&digits[i]);
-    call(MAILBOX->routines.collect_dots, NULL, OWN->dots, 0);
-    for (int i = 0; i < KQ_MIN(wanted, KQ_TT_SIDE); i++)
-        dots[i] = (float)(int32_t)(OWN->dots[i % 32 * 2 + i / 32] - bias);
 }
 
 /* ---- One query ---- */
@@ -141,7 +139,7 @@ typedef struct {
     const kq_tt_attention *op;
     int token, head, kv_head, slot, visible;
     float logit_unit;
-    uint32_t bias;
+    uint32_t unbias;
 } query;
 
 static query load_query(const kq_tt_attention *op, int index) {
@@ -155,55 +153,59 @@ static query load_query(const kq_tt_attention *op, int index) {
     }
     load(&OWN->vector, vector_at(op, token, own.kv_head, FIRST_QUERY + head % shared), sizeof OWN->vector);
     own.logit_unit = finite ? kq_logit_unit(OWN->vector.unit, op->scale) : kq_float_of(KQ_NAN_BITS);
-    own.bias = to_digits(OWN->vector.code, op->head_size, query_digits);
+    OWN->softmax.logit_unit = own.logit_unit;
+    OWN->softmax.score_limit = -0x1p10f * KQ_NO_MAX / fabsf(own.logit_unit);
+    own.unbias = to_digits(OWN->vector.code, 1, op->head_size, query_digits);
     return own;
 }
 
-static void clear_sums(kq_tt_attention_sums *sums, int size) {
-    sums->softmax = (kq_softmax){KQ_NO_MAX, 0};
-    memset(sums->weighted, 0, size * sizeof *sums->weighted);
+/* The last step of a tally, across its lanes. */
+static float total_of(kq_tt_tally which) {
+    float lanes[KQ_SPAN_LANES], top = kq_float_of(KQ_TT_MINUS_INFINITY);
+    for (int i = 0; i < KQ_SPAN_LANES; i++) lanes[i] = OWN->softmax.tallies[which / 2][i][which % 2];
+    if (which == KQ_TT_POWER_SUM || which == KQ_TT_WEIGHT_SUM) return tree_sum(lanes, KQ_SPAN_LANES);
+    for (int i = 0; i < KQ_SPAN_LANES; i++) top = kq_max(lanes[i], top);
+    return top;
 }
 
-static void merge_into(kq_tt_attention_sums *sums, kq_softmax softmax, const float *part, float unit, int size) {
-    const kq_merge_factors factors = kq_softmax_merge(&sums->softmax, softmax);
-    unit *= factors.part;
-    for (int c = 0; c < size; c++) sums->weighted[c] = kq_fma(part[c], unit, sums->weighted[c] * factors.old);
+static float lowered(float x) { return x * (1 / KQ_TT_RAISE); }
+
+static void call_for_page(kq_tt_routine routine, const page *pages, int index, int count) {
+    OWN->softmax.visible = count - index * KQ_TT_SIDE;
+    call(routine, &OWN->softmax, pages[index].units, (uintptr_t)OWN->weights[index]);
 }
 
-/* Turns a span's dots into the codes of its weights, and returns their unit. */
-static float weigh(const page *pages, int count, float logit_unit, kq_softmax *softmax) {
-    float *x = OWN->scores, top = kq_float_of(0x80000000u | KQ_INFINITY_BITS), largest = 0;
-    for (int j = 0; j < count; j++) {
-        x[j] *= pages[j / KQ_TT_SIDE].units[KEY][j % KQ_TT_SIDE];
-        top = kq_max(x[j], top);
+/* Leaves the codes of a span's weights in the low halves of OWN->weights, and returns their unit. */
+static float weigh(const query *with, const page *pages, int count, kq_softmax *softmax) {
+    const int squares = kq_tt_squares(with->op->head_size), used = KQ_DIVIDE_UP(count, KQ_TT_SIDE);
+    call(ROUTINES.start_span, NULL, NULL, 0);
+    OWN->softmax.unbias = with->unbias;
+    for (int i = 0; i < used; i++) {
+        take_dots(ROUTINES.add_key_dots, pages[i].squares[0], KQ_TT_SQUARE, query_digits, squares);
+        call_for_page(ROUTINES.score, pages, i, count);
     }
-    softmax->max = kq_span_max(top, logit_unit);
-    float powers[KQ_SPAN_LANES] = {0}, weights[KQ_SPAN_LANES] = {0};
-    for (int j = 0; j < count; j++) {
-        const float power = kq_softmax_exp2(kq_fma(x[j], logit_unit, -softmax->max));
-        x[j] = power * pages[j / KQ_TT_SIDE].units[VALUE][j % KQ_TT_SIDE];
-        powers[j % KQ_SPAN_LANES] += power;
-        weights[j % KQ_SPAN_LANES] += x[j];
-        largest = kq_max(x[j], largest);
-    }
-    softmax->sum = tree_sum(powers, KQ_SPAN_LANES);
-    const float unit = kq_weight_unit(largest, tree_sum(weights, KQ_SPAN_LANES)), inverse = 1.0f / unit;
-    for (int j = 0; j < count; j++) OWN->weights[j] = (int16_t)kq_weight_code(x[j], inverse);
+    softmax->max = kq_span_max(total_of(KQ_TT_TOP_SCORE), with->logit_unit);
+    OWN->softmax.minus_max = -softmax->max;
+    for (int i = 0; i < used; i++) call_for_page(ROUTINES.weigh, pages, i, count);
+    softmax->sum = lowered(total_of(KQ_TT_POWER_SUM));
+    const float unit = kq_weight_unit(lowered(total_of(KQ_TT_TOP_WEIGHT)), lowered(total_of(KQ_TT_WEIGHT_SUM)));
+    OWN->softmax.inverse_unit = lowered(1.0f / unit);
+    for (int i = 0; i < used; i++) call_for_page(ROUTINES.encode, pages, i, count);
     return unit;
 }
 
 static void attend_span(const query *with, const page *pages, int count) {
-    const int size = with->op->head_size, squares = kq_tt_squares(size), used = KQ_DIVIDE_UP(count, KQ_TT_SIDE);
-    for (int i = 0; i < used; i++)
-        take_dots(MAILBOX->routines.add_key_dots, pages[i].squares[0], KQ_TT_SQUARE, query_digits, squares, with->bias,
-                  OWN->scores + i * KQ_TT_SIDE, count - i * KQ_TT_SIDE);
+    const int squares = kq_tt_squares(with->op->head_size), used = KQ_DIVIDE_UP(count, KQ_TT_SIDE);
     kq_softmax softmax;
-    const float unit = weigh(pages, count, with->logit_unit, &softmax);
-    const uint32_t bias = to_digits(OWN->weights, count, weight_digits);
-    for (int i = 0; i < squares; i++)
-        take_dots(MAILBOX->routines.add_value_dots, pages->squares[squares + i], sizeof *pages, weight_digits, used,
-                  bias, OWN->x + i * KQ_TT_SIDE, size - i * KQ_TT_SIDE);
-    merge_into(&OWN->group, softmax, OWN->x, unit, size);
+    const float unit = weigh(with, pages, count, &softmax);
+    const kq_merge_factors factors = kq_softmax_merge(&OWN->group.softmax, softmax);
+    OWN->softmax.old_factor = factors.old;
+    OWN->softmax.dot_factor = unit * factors.part * KQ_TT_RAISE;
+    OWN->softmax.unbias = to_digits((const int16_t *)OWN->weights, 2, used * KQ_TT_SIDE, weight_digits);
+    for (int i = 0; i < squares; i++) {
+        take_dots(ROUTINES.add_value_dots, pages->squares[squares + i], sizeof *pages, weight_digits, used);
+        call(ROUTINES.merge, &OWN->softmax, NULL, (uintptr_t)OWN->weighted[i]);
+    }
 }
 
 static void begin_span(const query *with, int first, int end) {
@@ -216,28 +218,34 @@ static void begin_span(const query *with, int first, int end) {
 static void attend_group(const query *with, int group) {
     const int start = group * KQ_SPAN_GROUP, end = KQ_MIN(with->visible, start + KQ_SPAN_GROUP);
     begin_span(with, start, end);
-    clear_sums(&OWN->group, with->op->head_size);
+    OWN->group.softmax = (kq_softmax){KQ_NO_MAX, 0};
+    memset(OWN->weighted, 0, kq_tt_squares(with->op->head_size) * sizeof *OWN->weighted);
     for (int first = start; first < end; first += KQ_SPAN) {
         finish_transfers();
         begin_span(with, first + KQ_SPAN, end);
         attend_span(with, OWN->spans[first / KQ_SPAN % 2], KQ_MIN(KQ_SPAN, end - first));
     }
+    for (int c = 0; c < with->op->head_size; c++)
+        OWN->group.weighted[c] = lowered(OWN->weighted[c / KQ_TT_SIDE][kq_tt_lane_at(c % KQ_TT_SIDE)]);
 }
 
 /* Merges the groups, which are at `parts` unless that is 0. */
 static void answer(const query *with, kq_tt_address parts) {
     const kq_tt_attention *op = with->op;
     const int size = op->head_size;
-    clear_sums(&OWN->total, size);
+    float *total = OWN->total.weighted;
+    OWN->total.softmax = (kq_softmax){KQ_NO_MAX, 0};
+    memset(total, 0, size * sizeof *total);
     for (int group = 0; group * KQ_SPAN_GROUP < with->visible; group++) {
         if (parts) load(&OWN->group, parts + (uint64_t)group * sizeof OWN->group, sizeof OWN->group);
         else attend_group(with, group);
-        merge_into(&OWN->total, OWN->group.softmax, OWN->group.weighted, 1, size);
+        const kq_merge_factors factors = kq_softmax_merge(&OWN->total.softmax, OWN->group.softmax);
+        for (int c = 0; c < size; c++) total[c] = kq_fma(OWN->group.weighted[c], factors.part, total[c] * factors.old);
     }
     float *x = OWN->x, *gate = OWN->other;
     if (op->gated) load(gate, query_at(op, with->token, with->head) + (uint64_t)size * sizeof *x, size * sizeof *x);
     for (int c = 0; c < size; c++) {
-        x[c] = kq_attention_finish(OWN->total.weighted[c], OWN->total.softmax.sum, with->logit_unit);
+        x[c] = kq_attention_finish(total[c], OWN->total.softmax.sum, with->logit_unit);
         if (op->gated) x[c] *= kq_sigmoid(gate[c]);
     }
     store(element_at(op->output, with->token, with->head * size), x, size * sizeof *x);

@@ -62,6 +62,7 @@ static bool decode_unit(const job *at, const kq_tt_weight *weight, const kq_code
 /* Returns the set of tokens whose terms may have been subnormal, which the vector unit takes for zero. */
 static uint32_t multiply_on_tensix(const job *at, const kq_tt_weight *weight, const kq_codec *codec, sums out) {
     const int units = kq_tt_units(weight->columns);
+    const bool on_core = weight->storage == KQ_TT_SPLIT;
     uint32_t doubtful = 0;
     begin_unit(at, weight, codec, 0);
     for (int token = 0; token < at->tokens; token++) call(MAILBOX->routines.clear, NULL, NULL, token);
@@ -69,9 +70,9 @@ static uint32_t multiply_on_tensix(const job *at, const kq_tt_weight *weight, co
         const fetched *in = &OWN->units[unit % 2];
         finish_transfers();
         if (unit + 1 < units) begin_unit(at, weight, codec, unit + 1);
-        if (!weight->vector_decoded && decode_unit(at, weight, codec, unit)) doubtful = (1u << at->tokens) - 1;
-        call(weight->expand, NULL, weight->vector_decoded ? (void *)&in->weights : OWN->factors, (uintptr_t)OWN->codes);
-        const void *codes = weight->vector_decoded && codec->format.words == 8 ? (void *)&in->weights : OWN->codes;
+        if (on_core && decode_unit(at, weight, codec, unit)) doubtful = (1u << at->tokens) - 1;
+        call(weight->expand, NULL, on_core ? (void *)OWN->factors : &in->weights, (uintptr_t)OWN->codes);
+        const void *codes = !on_core && codec->format.words == 8 ? (void *)&in->weights : OWN->codes;
         for (int token = 0; token < at->tokens; token++) {
             call(weight->multiply, &in->inputs[token], codes, token);
             doubtful |= (uint32_t)in->inputs[token].tiny << token;

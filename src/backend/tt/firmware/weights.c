@@ -48,16 +48,30 @@ static void gather_words(const uint32_t *planes, int words, int row, kq_packed *
     kq_pack_codes(own, words, out->word);
 }
 
+/* Undoes kq_tt_slice. */
+static void gather_slices(const kq_format *format, const kq_tt_packed_unit *unit, int row, int group, kq_packed *out) {
+    const int halves = kq_tt_string_halves(format, KQ_TT_GROUPS);
+    *out = (kq_packed){.aux = out->aux & ~255u};
+    for (int i = 0; i < 8; i++) {
+        const kq_tt_sliced_word at = kq_tt_slice(group, row, i);
+        for (int bit = 0; bit < 8; bit++)
+            out->word[i / 4] |= (unit->codes[at.indices + bit * KQ_TT_BAND] >> at.index_bit & 1) << (i % 4 * 8 + bit);
+        out->word[2] |= (unit->codes[at.signs] >> at.plane & KQ_EACH_BYTE(1)) << at.split_signs;
+        out->aux |= (read_bits(unit, halves, at.lane, kq_tt_aux_at(format, group) + at.plane, 1) & 1) << i;
+    }
+}
+
 void decode_group(const kq_tt_weight *weight, const kq_codec *codec, const kq_tt_packed_unit *unit, int row, int group,
                   decoded_group *out) {
     const kq_format *format = &codec->format;
     const uint32_t *planes = unit->codes + group * format->words * KQ_TT_BAND;
     const int halves = kq_tt_string_halves(format, KQ_TT_GROUPS);
     kq_packed packed;
-    if (weight->vector_decoded) gather_words(planes, format->words, row, &packed);
+    packed.aux = read_bits(unit, halves, row, kq_tt_aux_at(format, group), format->aux_bits);
+    if (weight->storage == KQ_TT_SLICED) gather_slices(format, unit, row, group, &packed);
+    else if (weight->storage == KQ_TT_PACKED) gather_words(planes, format->words, row, &packed);
     else
         for (int word = 0; word < format->words; word++) packed.word[word] = planes[word * KQ_TT_BAND + row];
-    packed.aux = read_bits(unit, halves, row, kq_tt_aux_at(format, group), format->aux_bits);
 
     kq_decoded *decoded = &out->decoded;
     decoded->scale[0] = 1;

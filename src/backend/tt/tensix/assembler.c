@@ -2,6 +2,8 @@
  * former but not the latter. */
 #include "backend/tt/tensix/assembler.h"
 
+#include <string.h>
+
 /* clang-format off */
 enum {
     NOP = 0x02, ZEROACC = 0x10, ZEROSRC = 0x11, MVMUL = 0x26, SETRWC = 0x37, PACR = 0x41, UNPACR = 0x42,
@@ -30,6 +32,8 @@ enum { SCALAR = 1, UNPACKERS = 6, PACKER = 8, MATRIX = 0x10, VECTOR = 0x800, BLO
 /* How the matrix unit's counters move after an instruction. It multiplies in four phases, each of part of the bits, and
  * rests in phase 1: phases 1 and 3 are enough if A has five bits. */
 enum { STAY, NEXT_A, NEXT_PHASE, NEXT_ODD_PHASE, NEXT_B, NEXT_B_ODD, ONLY_PHASE, STEP_KINDS };
+
+enum { BOTH_PARITIES = 3, CLEARED_PLANES = KQ_TT_DST_PLANES / 2 };
 
 enum { T0 = 5, T1 = 6, PORT = 7, HALVES = 28 }; /* RISC-V registers */
 #define INSTRUCTION_PORT 0xffe40000u
@@ -139,6 +143,13 @@ int kq_tt_end(kq_tt_assembler *as) {
     return as->instructions;
 }
 
+kq_tt_routine kq_tt_write_routine(kq_tt_assembler *as, void (*write)(kq_tt_assembler *)) {
+    const kq_tt_routine routine = kq_tt_begin(as);
+    write(as);
+    kq_tt_end(as);
+    return routine;
+}
+
 void kq_tt_set_up(kq_tt_assembler *as) {
     static const uint8_t thread_zeros[] = {0, 1, 2, 3, 7, 41};
     static const uint8_t zeros[] = {0, 2, 13, 14, 15, 17, 20, 21, 25, 50, 56, 68, 71, 92, 119, 220};
@@ -199,6 +210,7 @@ static void aim_first_unpacker(kq_tt_assembler *as, kq_tt_place from, uint32_t f
 }
 
 void kq_tt_unpack(kq_tt_assembler *as, int plane, kq_tt_place from, int planes) {
+    memset(as->written + plane, BOTH_PARITIES, planes);
     aim_first_unpacker(as, from, INT32, 0, 4 * plane);
     issue(as, SETADCZW, COUNTERS_A | 15);
     use(as, UNPACKERS, 0);
@@ -257,6 +269,7 @@ void kq_tt_multiply(kq_tt_assembler *as, int plane, int max_code, kq_tt_then the
 void kq_tt_clear_work(kq_tt_assembler *as) {
     use(as, MATRIX, 0);
     issue(as, ZEROACC, 2 << 19);
+    memset(as->written, 0, CLEARED_PLANES);
 }
 
 void kq_tt_clear_sources(kq_tt_assembler *as) {
@@ -272,6 +285,7 @@ void kq_tt_clear_sources(kq_tt_assembler *as) {
 static uint32_t access(int reg) { return reg << 20 | 4 << 16 | STAY << 13; }
 
 void kq_tt_load(kq_tt_assembler *as, int to, int plane, int parity) {
+    as->failed |= plane < CLEARED_PLANES && as->written[plane] && as->written[plane] != BOTH_PARITIES;
     let_store_land(as, plane);
     vector(as, SFPLOAD, access(to) | (4 * plane + 2 * parity), 0);
 }
@@ -279,6 +293,7 @@ void kq_tt_load(kq_tt_assembler *as, int to, int plane, int parity) {
 void kq_tt_store(kq_tt_assembler *as, int from, int plane, int parity) {
     vector(as, SFPSTORE, access(from) | (4 * plane + 2 * parity), 0);
     as->readable_at[plane / 2] = as->instructions + 4;
+    as->written[plane] |= 1 << parity;
 }
 
 static void access_indexed(kq_tt_assembler *as, uint32_t opcode, int reg, int plane, int parity) {
@@ -323,8 +338,8 @@ void kq_tt_multiply_add(kq_tt_assembler *as, int to, int a, int b, int c) {
     slow(as, SFPMAD, a << 16 | b << 12 | c << 8, to);
 }
 
-void kq_tt_subtract(kq_tt_assembler *as, int to, int a, int b) {
-    slow(as, SFPMAD, KQ_TT_ONE << 16 | a << 12 | b << 8 | 2, to);
+void kq_tt_multiply_subtract(kq_tt_assembler *as, int to, int a, int b, int c) {
+    slow(as, SFPMAD, a << 16 | b << 12 | c << 8 | 2, to);
 }
 
 void kq_tt_scale(kq_tt_assembler *as, int reg, float factor) { slow(as, SFPMULI, kq_to_bf16(factor) << 8, reg); }
@@ -359,7 +374,9 @@ void kq_tt_subtract_from(kq_tt_assembler *as, int to, int minuend) { simple(as, 
 void kq_tt_swap_encoding(kq_tt_assembler *as, int reg) { simple(as, SFPCAST, reg, reg, 3); }
 void kq_tt_to_float(kq_tt_assembler *as, int reg) { simple(as, SFPCAST, reg, reg, 0); }
 
+void kq_tt_transpose(kq_tt_assembler *as) { vector(as, SFPTRANSP, 0, 0xff); }
+
 void kq_tt_load_rows(kq_tt_assembler *as, int plane) {
     for (int i = 0; i < 8; i++) kq_tt_load(as, i, plane + i % 4 * 2, i / 4);
-    vector(as, SFPTRANSP, 0, 0xff);
+    kq_tt_transpose(as);
 }

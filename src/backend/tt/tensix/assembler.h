@@ -25,6 +25,7 @@ typedef struct {
     bool known[KQ_TT_CONFIG_WORDS];
     uint32_t config[KQ_TT_CONFIG_WORDS];
     int readable_at[KQ_TT_DST_PLANES / 2];
+    uint8_t written[KQ_TT_DST_PLANES]; /* a bit for each parity */
 } kq_tt_assembler;
 
 /* An offset in bytes from an argument that points into the tile's first MiB. */
@@ -36,6 +37,7 @@ typedef struct {
 
 kq_tt_routine kq_tt_begin(kq_tt_assembler *as);
 int kq_tt_end(kq_tt_assembler *as); /* returns the count of Tensix instructions */
+kq_tt_routine kq_tt_write_routine(kq_tt_assembler *as, void (*write)(kq_tt_assembler *)); /* between those two */
 /* Sets all the state that routines rely on, whatever it was. */
 void kq_tt_set_up(kq_tt_assembler *as);
 
@@ -66,6 +68,7 @@ void kq_tt_clear_sources(kq_tt_assembler *as);
 
 enum { KQ_TT_ZERO = 9, KQ_TT_ONE = 10, KQ_TT_TWICE_LANE = 15 };
 
+/* kq_tt_clear_work leaves planes undefined until both parities are written. Loading one with only one is refused. */
 void kq_tt_load(kq_tt_assembler *as, int to, int plane, int parity);
 void kq_tt_store(kq_tt_assembler *as, int from, int plane, int parity);
 /* As those, at `plane` plus the second argument. */
@@ -78,11 +81,14 @@ void kq_tt_broadcast(kq_tt_assembler *as, int to, size_t offset);
 
 /* Floats. A product or a sum alone is rounded as IEEE 754 says, but subnormals count as zero. */
 void kq_tt_multiply_add(kq_tt_assembler *as, int to, int a, int b, int c);
-void kq_tt_subtract(kq_tt_assembler *as, int to, int a, int b);
+void kq_tt_multiply_subtract(kq_tt_assembler *as, int to, int a, int b, int c);
 void kq_tt_scale(kq_tt_assembler *as, int reg, float factor); /* one that bf16 holds */
 void kq_tt_sort(kq_tt_assembler *as, int lesser, int greater);
 void kq_tt_copy_sign(kq_tt_assembler *as, int sign_and_result, int magnitude);
 static inline void kq_tt_add(kq_tt_assembler *as, int to, int a, int b) { kq_tt_multiply_add(as, to, KQ_TT_ONE, a, b); }
+static inline void kq_tt_subtract(kq_tt_assembler *as, int to, int a, int b) {
+    kq_tt_multiply_subtract(as, to, KQ_TT_ONE, a, b);
+}
 static inline void kq_tt_times(kq_tt_assembler *as, int to, int a, int b) {
     kq_tt_multiply_add(as, to, a, b, KQ_TT_ZERO);
 }
@@ -98,6 +104,8 @@ void kq_tt_subtract_from(kq_tt_assembler *as, int to, int minuend);
 void kq_tt_swap_encoding(kq_tt_assembler *as, int reg); /* two's complement to sign and magnitude, or back */
 void kq_tt_to_float(kq_tt_assembler *as, int reg);      /* from sign and magnitude */
 
+/* A register is four rows of eight lanes. This transposes the rows of registers 0 to 3, and those of 4 to 7. */
+void kq_tt_transpose(kq_tt_assembler *as);
 /* Loads the first plane of four results of the matrix unit, `plane` and every second one after it, so that register
  * 4 * parity + r has row r of all four. */
 void kq_tt_load_rows(kq_tt_assembler *as, int plane);

@@ -1,14 +1,15 @@
-/* Overrides the shared decoders for the formats that the vector unit decodes: those whose codes are kq_pack_codes',
- * perhaps standing for sixteen levels, whose aux is its scales and then its mins, and whose head is in f16. */
+/* Overrides the shared decoders for the formats that the vector unit decodes: those whose head is in f16, whose aux is
+ * its scales and then its mins, and whose codes are kq_pack_codes', perhaps standing for sixteen levels. IQ3_S has its
+ * codes from codebook.c. */
 #include "backend/tt/tensix/routines.h"
 #include "format/registry.h"
 
-bool kq_tt_is_vector_decoded(const kq_format *format) {
+kq_tt_storage kq_tt_storage_of(const kq_format *format) {
     static const char *const names[] = {"Q4_0", "Q4_1", "Q5_0", "Q5_1",   "Q8_0",  "Q3_K",
                                         "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS"};
     for (size_t i = 0; i < KQ_COUNT(names); i++)
-        if (format == kq_format_named(names[i])) return true;
-    return false;
+        if (format == kq_format_named(names[i])) return KQ_TT_PACKED;
+    return format == kq_format_named("IQ3_S") ? KQ_TT_SLICED : KQ_TT_SPLIT;
 }
 
 /* ---- Factors ---- */
@@ -35,7 +36,7 @@ static void load_word(reader *in, int word) {
     kq_tt_shift_by(in->as, WORD, SPARE);
 }
 
-static void read_integer(reader *in, int at, int bits, bool is_signed, int factor) {
+static void read_integer(reader *in, int at, int bits, bool is_signed) {
     kq_tt_assembler *as = in->as;
     const int shift = at % 32;
     load_word(in, at / 32);
@@ -49,9 +50,15 @@ static void read_integer(reader *in, int at, int bits, bool is_signed, int facto
         kq_tt_shift(as, RESULT, WORD, 32 - bits - shift, false);
     }
     kq_tt_shift(as, RESULT, shift + bits == 32 ? WORD : RESULT, bits - 32, is_signed);
-    if (is_signed) kq_tt_swap_encoding(as, RESULT);
-    kq_tt_to_float(as, RESULT);
-    kq_tt_store(as, RESULT, KQ_TT_FACTORS_AT + factor, in->parity);
+}
+
+/* With `odd`, the integer is stored without its lowest bit. */
+static void read_factor(reader *in, int at, int bits, bool is_signed, bool odd, int factor) {
+    read_integer(in, at, bits, is_signed);
+    if (is_signed) kq_tt_swap_encoding(in->as, RESULT);
+    kq_tt_to_float(in->as, RESULT);
+    if (odd) kq_tt_multiply_add(in->as, RESULT, RESULT, TWO, KQ_TT_ONE);
+    kq_tt_store(in->as, RESULT, KQ_TT_FACTORS_AT + factor, in->parity);
 }
 
 /* The hardware's own conversion loses subnormals, infinities and NaNs. */
@@ -85,22 +92,41 @@ static void read_string(reader *in, const kq_format *format) {
     }
     if (!wide) return;
     const int spans = KQ_GROUP / format->scale_span, fields = spans * (1 + format->has_min);
-    const int bits = format->aux_bits / fields;
+    const bool sliced = kq_tt_storage_of(format) == KQ_TT_SLICED;
+    const int skipped = sliced ? 8 : 0, bits = (format->aux_bits - skipped) / fields;
     for (int group = 0; group < KQ_TT_GROUPS; group++)
         for (int field = 0; field < fields; field++) {
             const bool is_scale = field < spans;
-            read_integer(in, kq_tt_aux_at(format, group) + field * bits, bits, is_scale && format->min_scale < 0,
-                         (is_scale ? KQ_TT_SCALES : KQ_TT_MINS) + group * spans + field % spans);
+            read_factor(in, kq_tt_aux_at(format, group) + skipped + field * bits, bits,
+                        is_scale && format->min_scale < 0, sliced,
+                        (is_scale ? KQ_TT_SCALES : KQ_TT_MINS) + group * spans + field % spans);
         }
 }
 
+static reader reader_of(kq_tt_assembler *as, const kq_format *format, int parity) {
+    const int halves = kq_tt_string_halves(format, KQ_TT_GROUPS);
+    return (reader){as, parity, -1, halves % 2, (halves - 1) / 2};
+}
+
+void kq_tt_write_top_bits(kq_tt_assembler *as, const kq_format *format, int first_group, int plane, int parity) {
+    enum { ALL = SIGN };
+    reader in = reader_of(as, format, parity);
+    for (int i = 0; i < KQ_TT_SLICED_GROUPS; i++) {
+        read_integer(&in, kq_tt_aux_at(format, first_group + i), 8, false);
+        kq_tt_shift(as, i ? RESULT : ALL, RESULT, 8 * i, false);
+        if (i) kq_tt_or(as, ALL, RESULT);
+    }
+    kq_tt_store(as, ALL, plane, parity);
+}
+
 static void write_factors(kq_tt_assembler *as, const kq_format *format) {
-    const int halves = kq_tt_string_halves(format, KQ_TT_GROUPS), planes = KQ_DIVIDE_UP(halves, 2);
-    kq_tt_unpack(as, KQ_TT_WORK, (kq_tt_place){KQ_TT_FIRST, offsetof(kq_tt_packed_unit, strings)}, planes);
     kq_tt_constant(as, TWO, kq_bits_of(2));
     kq_tt_constant(as, F16_LEAST, kq_bits_of(-0x1p-14f));
     kq_tt_constant(as, REBIAS, 112u << 23);
-    for (int parity = 0; parity < 2; parity++) read_string(&(reader){as, parity, -1, halves % 2, planes - 1}, format);
+    for (int parity = 0; parity < 2; parity++) {
+        reader in = reader_of(as, format, parity);
+        read_string(&in, format);
+    }
 }
 
 /* ---- Codes. Each of these decodes half of a group's planes, those words of one parity ---- */
@@ -213,10 +239,14 @@ static void write_codes(kq_tt_assembler *as, const kq_format *format) {
 }
 
 void kq_tt_write_expand(kq_tt_assembler *as, const kq_format *format) {
-    if (!kq_tt_is_vector_decoded(format)) {
+    const kq_tt_storage storage = kq_tt_storage_of(format);
+    if (storage == KQ_TT_SPLIT) {
         kq_tt_unpack(as, KQ_TT_FACTORS_AT, (kq_tt_place){KQ_TT_FIRST}, KQ_TT_FACTORS);
         return;
     }
+    kq_tt_unpack(as, KQ_TT_WORK, (kq_tt_place){KQ_TT_FIRST, offsetof(kq_tt_packed_unit, strings)},
+                 KQ_DIVIDE_UP(kq_tt_string_halves(format, KQ_TT_GROUPS), 2));
+    if (storage == KQ_TT_SLICED) kq_tt_write_sliced_codes(as, format); /* first, since it takes the factors' planes */
     write_factors(as, format);
-    if (format->words < 8) write_codes(as, format);
+    if (storage == KQ_TT_PACKED && format->words < 8) write_codes(as, format);
 }

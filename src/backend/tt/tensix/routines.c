@@ -11,41 +11,6 @@ static void write_clear(kq_tt_assembler *as) {
 
 static void write_collect(kq_tt_assembler *as) { kq_tt_pack(as, first, KQ_TT_SUMS_AT, KQ_TT_TOKENS); }
 
-/* ---- Attention: each octet of a square gives a row for each digit, with a column for each byte of eight codes ---- */
-
-enum { OCTETS = 8, DOTS_AT = KQ_TT_WORK + 2 * OCTETS };
-
-static void write_add_dots(kq_tt_assembler *as, bool transposed) {
-    kq_tt_aim_sources(as, first, transposed, second, sizeof(kq_tt_digits) / KQ_TT_SLICE);
-    kq_tt_seek_sources(as, 0);
-    kq_tt_feed_b(as, 0, true);
-    kq_tt_feed_a(as, 1);
-    for (int i = 0; i < 8; i++) {
-        if (i < 7) kq_tt_feed_a(as, 1);
-        kq_tt_multiply(as, KQ_TT_WORK + i % 2 * 8, 255, i == 7 ? KQ_TT_LAST_B : i % 2 ? KQ_TT_NEXT_B : KQ_TT_SAME_B);
-    }
-}
-
-static void write_add_key_dots(kq_tt_assembler *as) { write_add_dots(as, true); }
-static void write_add_value_dots(kq_tt_assembler *as) { write_add_dots(as, false); }
-
-static void write_collect_dots(kq_tt_assembler *as) {
-    for (int half = 0; half < 2; half++) {
-        kq_tt_load_rows(as, KQ_TT_WORK + 8 * half);
-        for (int byte = 0; byte < 2; byte++)
-            for (int digit = 0; digit < 3; digit++) {
-                const int part = 4 * byte + digit;
-                kq_tt_swap_encoding(as, part);
-                if (!part) continue;
-                kq_tt_shift(as, part, part, 8 * byte + 7 * digit, false);
-                kq_tt_add_integer(as, 0, part);
-            }
-        kq_tt_store(as, 0, DOTS_AT, half);
-    }
-    kq_tt_pack(as, first, DOTS_AT, 1);
-    kq_tt_clear_sources(as);
-}
-
 /* ---- The delta rule: each lane is a value ---- */
 
 enum { KEY, QUERY, STATE, STEP = STATE + 2, SUM = STEP + 2 }; /* registers; the last three for each parity */
@@ -92,15 +57,7 @@ static void write_fold(kq_tt_assembler *as) {
 
 /* ---- The set ---- */
 
-static kq_tt_routine common(kq_tt_assembler *as, void (*write)(kq_tt_assembler *)) {
-    const kq_tt_routine routine = kq_tt_begin(as);
-    write(as);
-    kq_tt_end(as);
-    return routine;
-}
-
 static void write_format(kq_tt_assembler *as, const kq_format *format, kq_tt_format_routines *routines) {
-    routines->vector_decoded = kq_tt_is_vector_decoded(format);
     routines->expand = kq_tt_begin(as);
     kq_tt_write_expand(as, format);
     routines->expand_instructions = kq_tt_end(as);
@@ -111,16 +68,13 @@ static void write_format(kq_tt_assembler *as, const kq_format *format, kq_tt_for
 
 kq_status kq_tt_write_routines(kq_tt_routines *routines) {
     kq_tt_assembler as = {routines->words};
-    routines->common.start = common(&as, kq_tt_set_up);
-    routines->common.clear = common(&as, write_clear);
-    routines->common.collect = common(&as, write_collect);
-    routines->common.clear_dots = common(&as, kq_tt_clear_work);
-    routines->common.add_key_dots = common(&as, write_add_key_dots);
-    routines->common.add_value_dots = common(&as, write_add_value_dots);
-    routines->common.collect_dots = common(&as, write_collect_dots);
-    routines->common.recall = common(&as, write_recall);
-    routines->common.update = common(&as, write_update);
-    routines->common.fold = common(&as, write_fold);
+    routines->common.start = kq_tt_write_routine(&as, kq_tt_set_up);
+    routines->common.clear = kq_tt_write_routine(&as, write_clear);
+    routines->common.collect = kq_tt_write_routine(&as, write_collect);
+    routines->common.attention = kq_tt_write_attention(&as);
+    routines->common.recall = kq_tt_write_routine(&as, write_recall);
+    routines->common.update = kq_tt_write_routine(&as, write_update);
+    routines->common.fold = kq_tt_write_routine(&as, write_fold);
     for (size_t i = 0; kq_format_at(i) && !(as.failed |= i == KQ_TT_MAX_FORMATS); i++)
         if (kq_format_at(i)->family != KQ_FAMILY_FLOAT) write_format(&as, kq_format_at(i), &routines->formats[i]);
     routines->bytes = as.count * sizeof *as.words;
