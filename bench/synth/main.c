@@ -12,7 +12,7 @@
 typedef struct {
     kq_blueprint model;
     const char *preset, *path, *mix, *head;
-    int seed, threads, shards;
+    int seed, threads, shards, hollow;
 } request;
 
 /* clang-format off */
@@ -25,6 +25,7 @@ static const struct {
     {"seed", offsetof(request, seed), "of the weights (1)"},
     {"threads", offsetof(request, threads), "all cores by default; the file is the same for any"},
     {"shards", offsetof(request, shards), "write OUT-00001-of-0000N.gguf and on, in parallel"},
+    {"hollow", offsetof(request, hollow), "1: all weights are zero and take no disk, which is enough for inspect"},
     {"layers", MODEL(layers), "without the MTP block"},
     {"width", MODEL(width), "of the residual stream"},
     {"ffn", MODEL(ffn), "width of the dense feed-forward layers"},
@@ -132,7 +133,8 @@ static kq_status write_model(const request *asked, kq_part **parts, kq_output *o
     KQ_TRY(synth_put_vocabulary(&asked->model, outputs->writer));
 
     const synth_source source = {asked->model, (uint64_t)asked->seed};
-    KQ_TRY(kq_emit(outputs, (size_t)asked->shards, &(kq_emit_options){synth_rows, &source, asked->threads}));
+    const kq_emit_options options = {asked->hollow ? NULL : synth_rows, &source, asked->threads};
+    KQ_TRY(kq_emit(outputs, (size_t)asked->shards, &options));
     for (int i = asked->shards; i--;) KQ_TRY(kq_gguf_finish(outputs[i].writer, false));
     puts(outputs->path);
     return KQ_OK;

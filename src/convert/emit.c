@@ -77,8 +77,9 @@ static void write_chunks(job *work, kq_progress *progress) {
         for (int64_t rows; (rows = take_chunk(work, index, &at));) {
             const kq_part *part = &output->parts[at.part];
             const size_t size = (size_t)rows * row_bytes(part), skipped = (size_t)at.row * row_bytes(part);
-            kq_status status = options->make_rows(options->source, part, at.row, rows, blocks);
-            if (status == KQ_OK) status = kq_gguf_write(output->writer, part->offset + skipped, blocks, size);
+            kq_row_maker *make = options->make_rows;
+            kq_status status = make ? make(options->source, part, at.row, rows, blocks) : KQ_OK;
+            if (!status) status = kq_gguf_write(output->writer, part->offset + skipped, make ? blocks : NULL, size);
             const uint64_t done = record(work, status, size);
             if (progress && status == KQ_OK && done < work->total) progress(options->progress_user, done, work->total);
         }

@@ -15,7 +15,7 @@ typedef struct {
 typedef kq_status kq_row_maker(const void *source, const kq_part *part, int64_t first_row, int64_t rows, void *blocks);
 
 typedef struct {
-    kq_row_maker *make_rows;
+    kq_row_maker *make_rows; /* NULL leaves a hole in the file, which reads as zeros */
     const void *source;
     int threads;           /* 0 for every core */
     kq_progress *progress; /* in bytes, on the calling thread; may be NULL */

@@ -174,7 +174,7 @@ kq_status kq_gguf_begin(kq_gguf_writer *writer, const char *path) {
 }
 
 kq_status kq_gguf_write(kq_gguf_writer *writer, uint64_t offset, const void *bytes, size_t size) {
-    KQ_TRY(write_at(writer, writer->data_start + offset, bytes, size));
+    if (bytes) KQ_TRY(write_at(writer, writer->data_start + offset, bytes, size));
     writer->written += size;
     return KQ_OK;
 }

@@ -27,7 +27,7 @@ uint64_t kq_gguf_add_tensor(kq_gguf_writer *writer, const char *name, uint32_t t
 
 kq_status kq_gguf_begin(kq_gguf_writer *writer, const char *path);
 
-/* Writes each byte of each tensor once. Several threads may call it at a time. */
+/* Writes each byte of each tensor once; NULL leaves zeros. Several threads may call it at a time. */
 kq_status kq_gguf_write(kq_gguf_writer *writer, uint64_t offset, const void *bytes, size_t size);
 
 /* With `durable`, waits until the disk has the file, so that not even a power cut leaves a part under its name. */
