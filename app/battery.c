@@ -87,8 +87,31 @@ static void judge_prompt(arm *model, const answer *oracle, verdict *total) {
     free(ours.logits);
 }
 
-static bool judge(arm *model, const record *oracle, bool must_be_identical) {
+static bool has_op(const char *program, const char *op) {
+    const size_t length = strlen(op);
+    for (const char *at = program; (at = strstr(at, op)); at += length)
+        if ((at == program || at[-1] == '\n') && at[length] == ' ') return true;
+    return false;
+}
+
+/* Every kernel promises the reference's bits unless its name says otherwise. */
+static bool promises_same_bits(const arm *loaded) {
+    kq_inspection *inspection;
+    check(kq_inspect(loaded->file, loaded->device, &loaded->flags.load, &inspection));
+    bool promised = true;
+    kq_kernel_info kernel;
+    for (size_t i = 0; promised && kq_device_kernel(loaded->device, i, &kernel); i++)
+        promised = !strstr(kernel.name, "inexact") || !has_op(inspection->program, kernel.op);
+    if (!promised)
+        fprintf(stderr, "the %s op is inexact on %s, so the logits need not be identical\n", kernel.op,
+                kq_device_describe(loaded->device).name);
+    kq_inspection_free(inspection);
+    return promised;
+}
+
+static bool judge(arm *model, const record *oracle, bool oracle_is_exact) {
     load_for(model, oracle);
+    const bool must_be_identical = oracle_is_exact && promises_same_bits(model);
     arm_check_vocabulary(model, oracle->vocabulary);
     verdict total = {.rows = json_array()};
     for (int i = 0; i < BATTERY_PROMPTS; i++) judge_prompt(model, &oracle->answers[i], &total);
@@ -97,9 +120,9 @@ static bool judge(arm *model, const record *oracle, bool must_be_identical) {
         total.max_gap <= model->flags.max_gap && (!must_be_identical || total.identical == BATTERY_PROMPTS);
     const double mean_divergence = total.divergence_sum / (BATTERY_PROMPTS * BATTERY_STEPS);
     if (model->flags.json)
-        print_json(json_pack("{sb si si sf sf sO}", "passed", passed, "strictly_equal", total.equal, "identical_logits",
-                             total.identical, "max_gap", total.max_gap, "kl_divergence", mean_divergence, "prompts",
-                             total.rows),
+        print_json(json_pack("{sb sb si si sf sf sO}", "passed", passed, "must_be_identical", must_be_identical,
+                             "strictly_equal", total.equal, "identical_logits", total.identical, "max_gap",
+                             total.max_gap, "kl_divergence", mean_divergence, "prompts", total.rows),
                    JSON_INDENT(2));
     else
         printf("%s: %d of %d strictly equal, %d with identical logits; largest gap %.4f nat; mean KL divergence %.6f\n",
@@ -136,8 +159,9 @@ int battery_command(const options *flags) {
         arm other = arm_open_other(&model);
         const bool same_arithmetic = !flags->against_model && other.flags.load.expand == flags->load.expand;
         answers = answer_prompts(&other);
+        const bool exact = same_arithmetic && promises_same_bits(&other);
         arm_close(&other); /* first, so that the two need not fit together */
-        passed = judge(&model, &answers, same_arithmetic);
+        passed = judge(&model, &answers, exact);
     }
     record_free(&answers);
     arm_close(&model);
