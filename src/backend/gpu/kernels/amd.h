@@ -18,6 +18,8 @@ KQ_INLINE void kq_stamp(uint64_t *stamp) {
     KQ_INLINE void name##_body(const type *args)
 
 #define KQ_SHARED __attribute__((shared, aligned(128)))
+/* A load through a pointer of unknown kind also counts as one of shared memory, and every shuffle waits for it. */
+#define KQ_GLOBAL __attribute__((address_space(1)))
 
 KQ_INLINE uint8_t *kq_shared(void) {
     extern KQ_SHARED uint8_t launch_shared[];
@@ -120,7 +122,7 @@ KQ_INLINE uint32_t kq_small_halves(uint32_t pair) {
 typedef uint32_t kq_four_words __attribute__((ext_vector_type(4)));
 
 KQ_INLINE kq_four_words kq_load_global(const uint8_t *address) {
-    return *(const __attribute__((address_space(1))) kq_four_words *)address;
+    return *(const KQ_GLOBAL kq_four_words *)address;
 }
 
 KQ_INLINE int kq_atomic_add(int32_t *counter, int amount) {
