@@ -46,8 +46,6 @@ KQ_INLINE kq_float_lane kq_max(kq_float_lane a, kq_float_lane b) { return a > b 
 KQ_INLINE kq_float_lane kq_min(kq_float_lane a, kq_float_lane b) { return a < b ? a : b; }
 #endif
 
-KQ_INLINE kq_lane kq_lane_gather(const uint32_t *table, kq_lane index) { return table[index]; }
-
 /* A kernel that stores words for a lookup in 16 entries passes them through this first. */
 KQ_INLINE uint32_t kq_order_nibbles(uint32_t nibbles) {
 #ifdef __CUDACC__
@@ -66,6 +64,13 @@ KQ_INLINE uint32_t kq_select_bytes(const uint32_t table[2], uint32_t nibbles) {
     asm("prmt.b32 %0, %1, %2, %0;" : "+r"(nibbles) : "r"(table[0]), "r"(table[1]));
     return nibbles;
 }
+
+/* The same for a constant table. Adding a zero that seems to differ by thread keeps its first word in one register,
+ * which the assembler would otherwise load anew for every lookup. */
+KQ_INLINE uint32_t kq_select_levels(const uint32_t levels[2], uint32_t nibbles) {
+    const uint32_t table[2] = {levels[0] + threadIdx.y, levels[1]};
+    return kq_select_bytes(table, nibbles);
+}
 #endif
 
 /* Replaces each byte's low nibble, into *low, and its high nibble, into *high, by that entry of `levels`. The nibbles
@@ -74,7 +79,7 @@ KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq
     const uint32_t *table = levels.word;
 #if defined(__CUDACC__)
     if (entries == 8) {
-        const uint32_t first = kq_select_bytes(table, nibbles), second = kq_select_bytes(table, nibbles >> 16);
+        const uint32_t first = kq_select_levels(table, nibbles), second = kq_select_levels(table, nibbles >> 16);
         *low = __byte_perm(first, second, 0x6420);
         *high = __byte_perm(first, second, 0x7531);
         return;
@@ -86,8 +91,8 @@ KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq
     const uint32_t upper[2] = {table[2] - middle, table[3] - middle};
     KQ_UNROLL
     for (int i = 0; i < 2; i++) {
-        const uint32_t below = kq_select_bytes(lower, nibbles >> 16 * i),
-                       above = kq_select_bytes(upper, (nibbles ^ 0x88888888) >> 16 * i);
+        const uint32_t below = kq_select_levels(lower, nibbles >> 16 * i),
+                       above = kq_select_levels(upper, (nibbles ^ 0x88888888) >> 16 * i);
         *(i ? high : low) = middle ? middle + above - below : above + below;
     }
 #elif defined(__HIP__)

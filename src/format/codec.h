@@ -25,6 +25,18 @@ typedef struct {
     kq_lane min[2];
 } kq_decoded;
 
+/* A format's codebook. Its entries are `stride` bytes apart, so that a GPU can keep a copy in each bank. */
+typedef struct {
+    const uint32_t *entries;
+    uint32_t stride;
+} kq_codebook;
+
+/* Within a block laid out as kq_codebooks is. */
+KQ_INLINE kq_codebook kq_codebook_in(const void *all, const kq_format *format) {
+    const kq_codebook own = {(const uint32_t *)all + format->codebook_first, sizeof(uint32_t)};
+    return own;
+}
+
 typedef enum {
     KQ_HEAD_F16,           /* d */
     KQ_HEAD_F16_MIN,       /* d, dmin */
@@ -43,8 +55,7 @@ typedef struct {
     int unit_shift; /* d is the stored factor over 2^unit_shift, which lets scales and codes be integers */
     bool looks_up;  /* whether the words are nibbles for kq_lookup_codes */
     void (*split)(const uint8_t *block, size_t group, kq_split *out);
-    /* `codebook` points at the format's own, at codebook_first. */
-    void (*decode)(const kq_packed *in, const uint32_t *codebook, kq_decoded *out);
+    void (*decode)(const kq_packed *in, kq_codebook codebook, kq_decoded *out);
 } kq_codec;
 
 typedef struct {

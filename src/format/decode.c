@@ -12,7 +12,7 @@ void kq_unpack_group(const kq_format *format, const void *row, int64_t index, kq
     } parts = {0};
     kq_decoded decoded = {.scale = {1, 1}, .min = {1, 1}};
     codec->split(block, (size_t)within, &parts.split);
-    codec->decode(&parts.packed, (const uint32_t *)&kq_host_codebooks + format->codebook_first, &decoded);
+    codec->decode(&parts.packed, kq_codebook_in(&kq_host_codebooks, format), &decoded);
 
     const uint8_t *codes = (const uint8_t *)decoded.code;
     for (int i = 0; i < KQ_GROUP; i++) group->value[i] = (int16_t)(codes[i] - format->offset);

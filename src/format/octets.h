@@ -35,14 +35,30 @@ KQ_INLINE kq_lane kq_move_field(kq_lane high, int bits, int k, int to) {
     return (at < to ? high << (to - at) : high >> (at - to)) & (((1u << bits) - 1) << to);
 }
 
-/* Entry k of a group: byte k of `low`, under field k of `high`. */
-KQ_INLINE kq_lane kq_entry(const uint32_t *codebook, kq_lane low, kq_lane high, int bits, int k) {
-#ifdef KQ_LANE_GATHERS_FIELDS
-    if (!bits) return kq_lane_gather_field(codebook, low, k % 4 * 8, 8);
-    const kq_lane tops = kq_move_field(high, bits, k & ~2, 8) | kq_move_field(high, bits, k | 2, 24);
-    return kq_lane_gather_field(codebook, (low >> k % 2 * 8 & 0x00ff00ff) | tops, (k & 2) * 8, 16);
+/* Byte k of `low`, under field k of `high`. */
+KQ_INLINE kq_lane kq_entry_index(kq_lane low, kq_lane high, int bits, int k) {
+#ifdef __CUDACC__ /* with four fields spread to bytes at once, an index is one instruction */
+    const uint32_t four = high >> k / 4 * 4 * bits, pair = (1u << 2 * bits) - 1;
+    const uint32_t pairs = (four & pair) | (four << (16 - 2 * bits) & pair << 16);
+    const uint32_t spread = bits == 1 ? kq_spread_bits(four) : pairs | pairs << (8 - bits);
+    const uint32_t bytes[2] = {low, spread & KQ_EACH_BYTE((1 << bits) - 1)};
+    return kq_select_bytes(bytes, 0xcc40 + 0x11 * (k % 4));
 #else
-    return kq_lane_gather(codebook, (low >> k % 4 * 8 & 255) | kq_move_field(high, bits, k, 8));
+    return (low >> k % 4 * 8 & 255) | kq_move_field(high, bits, k, 8);
+#endif
+}
+
+/* Entry k of a group. */
+KQ_INLINE kq_lane kq_entry(kq_codebook codebook, kq_lane low, kq_lane high, int bits, int k) {
+#if defined(KQ_LANE_GATHERS_FIELDS)
+    if (!bits) return kq_lane_gather_field(codebook.entries, low, k % 4 * 8, 8);
+    const kq_lane tops = kq_move_field(high, bits, k & ~2, 8) | kq_move_field(high, bits, k | 2, 24);
+    return kq_lane_gather_field(codebook.entries, (low >> k % 2 * 8 & 0x00ff00ff) | tops, (k & 2) * 8, 16);
+#elif defined(KQ_LANE_HEADER)
+    return kq_lane_gather(codebook.entries, kq_entry_index(low, high, bits, k));
+#else
+    const uint32_t offset = kq_entry_index(low, high, bits, k) * codebook.stride;
+    return *(const uint32_t *)((const uint8_t *)codebook.entries + offset);
 #endif
 }
 
@@ -50,7 +66,7 @@ KQ_INLINE kq_lane kq_entry(const uint32_t *codebook, kq_lane low, kq_lane high, 
 KQ_INLINE kq_signed_lane kq_odd_scale(kq_lane x, int shift, int bits) { return 2 * kq_field(x, shift, bits) + 1; }
 
 /* IQ2: magnitudes 8, 25 and 43, as codes around 43. */
-KQ_INLINE void kq_iq2_codes(const uint32_t *codebook, kq_lane low, kq_lane high, int high_bits, kq_lane signs,
+KQ_INLINE void kq_iq2_codes(kq_codebook codebook, kq_lane low, kq_lane high, int high_bits, kq_lane signs,
                             kq_lane code[8]) {
     const kq_levels levels = {{51 | 68 << 8 | 86 << 16, 35 | 18 << 8}};
     KQ_UNROLL
@@ -65,7 +81,7 @@ KQ_INLINE void kq_iq2_codes(const uint32_t *codebook, kq_lane low, kq_lane high,
 KQ_INLINE kq_lane kq_iq3_negative(kq_lane signs, int i) { return signs >> (i % 2 * 4 + i / 2) & KQ_EACH_BYTE(1); }
 
 /* IQ1: eight times -1, 0 or 1, plus or minus one, as codes around 9. Bit k * sign_step of `signs` lowers octet k. */
-KQ_INLINE void kq_iq1_codes(const uint32_t *codebook, kq_lane low, kq_lane high, int high_bits, kq_lane signs,
+KQ_INLINE void kq_iq1_codes(kq_codebook codebook, kq_lane low, kq_lane high, int high_bits, kq_lane signs,
                             int sign_step, kq_lane code[8]) {
     KQ_UNROLL
     for (size_t k = 0; k < 4; k++) {

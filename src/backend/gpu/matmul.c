@@ -159,13 +159,15 @@ static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
     kq_matmul_args args = {.input = quantize.input, .routing = quantize.routing, .codebooks = {gpu->codebooks}};
     memcpy(args.records, quantize.records, sizeof args.records);
     kq_hopper_plan plan = {0};
+    /* Rows that seldom share an expert gain nothing from being sorted. */
+    const bool row_by_row = tokens == 1 || (op->expert_ids && args.routing.rows <= args.routing.experts);
     for (const kq_product *product = op->products; product < op->products + op->product_count; product++)
-        if (tokens == 1 || !handover || !kq_hopper_take(gpu, &plan, product, &quantize.routing))
+        if (row_by_row || !handover || !kq_hopper_take(gpu, &plan, product, &quantize.routing))
             kq_gpu_add_product(&args, product);
 
     if (!plan.count) find_upcoming(queue, whole, args.upcoming);
     kq_matvec_launch matvec;
-    if (tokens == 1 && kq_gpu_plan_matvec(gpu, &args, &matvec))
+    if (row_by_row && kq_gpu_plan_matvec(gpu, &args, &matvec))
         return kq_gpu_launch_matvec(queue, &matvec, args.upcoming);
 
     const kq_gpu_kernel kernel = args.product_count ? kq_gpu_choose_batch_kernel(gpu, &args) : KQ_KERNEL_COUNT;

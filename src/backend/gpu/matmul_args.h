@@ -90,10 +90,11 @@ typedef struct {
     int32_t block_bytes;
 } kq_gpu_prefetch;
 
-/* The words of kq_codebooks that a kernel copies to shared memory. */
+/* The words of kq_codebooks that a kernel copies to shared memory. Each is there 2^doublings times in a row, for lanes
+ * that would otherwise wait for one bank. */
 typedef struct {
     const uint32_t *all;
-    int32_t first, words;
+    int32_t first, words, doublings;
 } kq_gpu_codebooks;
 
 enum { KQ_GPU_PRODUCTS = 4, KQ_MAX_RING_DEPTH = 8, KQ_RING_BARRIER_BYTES = 1024 };

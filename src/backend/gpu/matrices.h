@@ -13,6 +13,19 @@ static inline void kq_divide_prefetch(const kq_gpu_prefetch whole[2], int blocks
         divided[i] = (kq_gpu_prefetch){whole[i].data, whole[i].block_bytes / blocks / 128 * 128};
 }
 
+/* A copy in every bank ends a lookup's conflicts, and half as many halve them. Making them takes a block a few steps.
+ */
+static inline void kq_spread_codebooks(const kq_gpu *gpu, kq_gpu_codebooks *codebooks, int block_steps) {
+    enum { LEAST_STEPS = 32, ALL_BANKS = 5, MOST_WORDS = 8192 };
+    for (int doublings = ALL_BANKS - 1; doublings <= ALL_BANKS && gpu->hopper && block_steps >= LEAST_STEPS;
+         doublings++)
+        if (codebooks->words << doublings <= MOST_WORDS) codebooks->doublings = doublings;
+}
+
+static inline int kq_codebooks_end(kq_gpu_codebooks codebooks) {
+    return KQ_RING_BARRIER_BYTES + (4 * codebooks.words << codebooks.doublings);
+}
+
 /* ---- matvec.c: one token ---- */
 
 typedef struct {

@@ -3,7 +3,7 @@
 
 #include "backend/gpu/matrices.h"
 
-enum { MOST_WARPS = KQ_SPLIT_THREADS / KQ_WARP, TERM_BYTES = KQ_TILE_ROWS * sizeof(float), MOST_DEPTH = 4 };
+enum { MOST_WARPS = KQ_SPLIT_THREADS / KQ_WARP, TERM_BYTES = KQ_TILE_ROWS * sizeof(float), MOST_DEPTH = 3 };
 
 static int count_tiles(const kq_gpu_product *product) { return KQ_DIVIDE_UP(product->rows, KQ_TILE_ROWS); }
 
@@ -31,6 +31,20 @@ static int share_out(kq_matvec_args *args, int count, int blocks) {
         share->first_block = used;
     }
     return used;
+}
+
+/* The blocks for each routed row that let the busiest multiprocessor end first. */
+static int job_blocks(const kq_gpu *gpu, const kq_matvec_args *args, int jobs) {
+    enum { STARTING_STEPS = 24 }; /* what a block's start costs */
+    const int tiles = count_tiles(&args->shares->product), tile_steps = args->input.steps << args->shares->paired;
+    int best = 1;
+    int64_t least = INT64_MAX;
+    for (int blocks = 1; blocks <= KQ_MIN(tiles, KQ_MAX(gpu->multiprocessors / jobs, 8)); blocks++) {
+        const int64_t cost = KQ_DIVIDE_UP(jobs * blocks, gpu->multiprocessors) *
+                             ((int64_t)KQ_DIVIDE_UP(tiles, blocks) * tile_steps + STARTING_STEPS);
+        if (cost < least) least = cost, best = blocks;
+    }
+    return best;
 }
 
 /* Returns the shared memory that a block of this share takes, or INT_MAX if it cannot fit. */
@@ -72,12 +86,13 @@ bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matve
         if (side[1].data && side[1].family != side[0].family) return false;
         if (i < count) record_bytes = KQ_MAX(record_bytes, kq_record_bytes(side->family));
     }
-    launch->blocks = jobs * share_out(args, count, gpu->multiprocessors / jobs);
+    launch->blocks = jobs * share_out(args, count, jobs > 1 ? job_blocks(gpu, args, jobs) : gpu->multiprocessors);
     for (int i = 0; i < count; i++)
         items = KQ_MAX(items, (args->shares[i].block_tiles * input->steps) << args->shares[i].paired);
     launch->warps = KQ_MIN(KQ_ROUND_UP(items, 2), MOST_WARPS);
 
-    args->records_at = KQ_RING_BARRIER_BYTES + 4 * args->codebooks.words;
+    kq_spread_codebooks(gpu, &args->codebooks, items);
+    args->records_at = kq_codebooks_end(args->codebooks);
     args->squares_at = args->records_at + input->steps * record_bytes;
     args->ring_at = KQ_ROUND_UP(args->squares_at + input->steps * (int)sizeof(float), 128);
     launch->shared_bytes = 0;

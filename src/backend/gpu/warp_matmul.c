@@ -56,8 +56,6 @@ static int most_step_terms(const kq_matmul_args *args) {
     return terms;
 }
 
-static int codebooks_end(const kq_matmul_args *args) { return KQ_RING_BARRIER_BYTES + 4 * args->codebooks.words; }
-
 /* The terms of one step of any unit, and its sums. */
 static int least_terms(const kq_matmul_args *args) { return args->sides * (1 + most_step_terms(args)); }
 
@@ -86,7 +84,8 @@ static kq_status launch_split(kq_gpu_queue *queue, kq_gpu_kernel kernel, kq_matm
     const int warp_items = KQ_DIVIDE_UP(block_units * args->sides * args->input.steps, SPLIT_WARPS),
               stage_bytes = SPLIT_WARPS * args->slot_bytes;
 
-    args->ring_at = codebooks_end(args);
+    kq_spread_codebooks(gpu, &args->codebooks, warp_items * SPLIT_WARPS);
+    args->ring_at = kq_codebooks_end(args->codebooks);
     const int depth =
         KQ_MIN(KQ_MIN(warp_items, RING_DEPTH), (gpu->shared_bytes - args->ring_at) / 2 / KQ_MAX(stage_bytes, 1));
     args->ring_depth = gpu->hopper ? KQ_MAX(depth, 1) : 0;
@@ -128,7 +127,7 @@ kq_gpu_kernel kq_gpu_choose_batch_kernel(const kq_gpu *gpu, kq_matmul_args *args
 
 static kq_status launch_sweep(kq_gpu_queue *queue, kq_matmul_args *args) {
     const int gate_bytes = MOST_JOB_ROWS * KQ_TILE_ROWS * SWEEP_WARPS * (int)sizeof(float);
-    args->terms_at = codebooks_end(args);
+    args->terms_at = kq_codebooks_end(args->codebooks);
     args->ring_at = args->terms_at + (args->sides == 2 ? gate_bytes : 0);
     args->ring_depth = queue->gpu->hopper ? RING_DEPTH : 0;
 

@@ -14,7 +14,7 @@ KQ_INLINE void kq_iq1_m_split(const uint8_t *block, size_t group, kq_split *out)
     for (int k = 0; k < 4; k++) out->aux |= (nibbles >> 4 * k & 7) << 3 * k | (nibbles >> (4 * k + 3) & 1) << (12 + k);
 }
 
-KQ_INLINE void kq_iq1_m_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq1_m_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     kq_iq1_codes(codebook, in->word[0], in->aux, 3, in->aux >> 12, 1, out->code);
     out->scale[0] = kq_odd_scale(in->aux, 16, 3);
     out->scale[1] = kq_odd_scale(in->aux, 19, 3);

@@ -10,7 +10,7 @@ KQ_INLINE void kq_iq1_s_split(const uint8_t *block, size_t group, kq_split *out)
     out->aux = kq_load16(block + 34 + 2 * group);
 }
 
-KQ_INLINE void kq_iq1_s_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq1_s_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     kq_iq1_codes(codebook, in->word[0], in->aux, 3, in->aux >> 15, 0, out->code);
     out->scale[0] = kq_odd_scale(in->aux, 12, 3);
 }

@@ -10,7 +10,7 @@ KQ_INLINE void kq_iq1_xxs_split(const uint8_t *block, size_t group, kq_split *ou
     out->aux = block[34 + group];
 }
 
-KQ_INLINE void kq_iq1_xxs_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq1_xxs_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     kq_iq1_codes(codebook, in->word[0], in->aux, 1, in->aux >> 7, 0, out->code);
     out->scale[0] = kq_odd_scale(in->aux, 4, 3);
 }

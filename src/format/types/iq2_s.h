@@ -12,7 +12,7 @@ KQ_INLINE void kq_iq2_s_split(const uint8_t *block, size_t group, kq_split *out)
     out->aux = block[74 + group] | block[66 + group] << 8;
 }
 
-KQ_INLINE void kq_iq2_s_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq2_s_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     kq_iq2_codes(codebook, in->word[0], in->aux >> 8, 2, in->word[1], out->code);
     out->scale[0] = kq_odd_scale(in->aux, 0, 4);
     out->scale[1] = kq_odd_scale(in->aux, 4, 4);

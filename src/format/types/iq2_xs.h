@@ -19,7 +19,7 @@ KQ_INLINE void kq_iq2_xs_split(const uint8_t *block, size_t group, kq_split *out
     out->aux = block[66 + group];
 }
 
-KQ_INLINE void kq_iq2_xs_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq2_xs_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     kq_iq2_codes(codebook, in->word[0], in->word[1] >> 28, 1, kq_complete_signs(in->word[1]), out->code);
     out->scale[0] = kq_odd_scale(in->aux, 0, 4);
     out->scale[1] = kq_odd_scale(in->aux, 4, 4);

@@ -10,7 +10,7 @@ KQ_INLINE void kq_iq2_xxs_split(const uint8_t *block, size_t group, kq_split *ou
     out->word[1] = kq_split_signs_and_scale(kq_load32(block + 6 + 8 * group));
 }
 
-KQ_INLINE void kq_iq2_xxs_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq2_xxs_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     kq_iq2_codes(codebook, in->word[0], kq_lane_of(0), 0, kq_complete_signs(in->word[1]), out->code);
     out->scale[0] = kq_odd_scale(in->word[1], 28, 4);
 }

@@ -11,7 +11,7 @@ KQ_INLINE void kq_iq3_s_split(const uint8_t *block, size_t group, kq_split *out)
     out->aux = block[66 + group] | kq_nibble(block + 106, group) << 8;
 }
 
-KQ_INLINE void kq_iq3_s_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq3_s_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     KQ_UNROLL
     for (int i = 0; i < 8; i++)
         out->code[i] = kq_entry(codebook, in->word[i / 4], in->aux, 1, i) ^ kq_iq3_negative(in->word[2], i) * 30;

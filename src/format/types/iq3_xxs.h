@@ -11,7 +11,7 @@ KQ_INLINE void kq_iq3_xxs_split(const uint8_t *block, size_t group, kq_split *ou
     out->word[2] = kq_split_signs_and_scale(kq_load32(block + 66 + 4 * group));
 }
 
-KQ_INLINE void kq_iq3_xxs_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq3_xxs_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     const kq_lane signs = kq_complete_signs(in->word[2]);
     KQ_UNROLL
     for (int i = 0; i < 8; i++) {

@@ -11,7 +11,7 @@ KQ_INLINE void kq_iq4_nl_split(const uint8_t *block, size_t group, kq_split *out
     kq_copy_words(out->word, block + 2, 4);
 }
 
-KQ_INLINE void kq_iq4_nl_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq4_nl_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     const kq_levels levels = KQ_IQ4_LEVELS;
     kq_lookup_codes(in->word, levels, out->code);

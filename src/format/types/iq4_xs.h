@@ -11,7 +11,7 @@ KQ_INLINE void kq_iq4_xs_split(const uint8_t *block, size_t group, kq_split *out
     out->aux = (kq_nibble(block + 4, group) | (kq_load16(block + 2) >> 2 * group & 3) << 4) ^ 32;
 }
 
-KQ_INLINE void kq_iq4_xs_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_iq4_xs_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     kq_iq4_nl_decode(in, codebook, out);
     out->scale[0] = kq_signed_field(in->aux, 0, 6);
 }

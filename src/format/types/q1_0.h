@@ -9,7 +9,7 @@ KQ_INLINE void kq_q1_0_split(const uint8_t *block, size_t group, kq_split *out) 
     out->word[0] = kq_bit_plane(kq_load32(block + 2 + 4 * group));
 }
 
-KQ_INLINE void kq_q1_0_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_q1_0_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_unpack_codes(in->word, 1, out->code);
     KQ_UNROLL

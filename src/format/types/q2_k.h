@@ -12,7 +12,7 @@ KQ_INLINE void kq_q2_k_split(const uint8_t *block, size_t group, kq_split *out) 
     out->aux = kq_load16(block + 2 * group);
 }
 
-KQ_INLINE void kq_q2_k_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_q2_k_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_unpack_codes(in->word, 2, out->code);
     KQ_UNROLL

@@ -20,7 +20,7 @@ KQ_INLINE void kq_q3_k_split(const uint8_t *block, size_t group, kq_split *out) 
     }
 }
 
-KQ_INLINE void kq_q3_k_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_q3_k_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_unpack_codes(in->word, 3, out->code);
     out->scale[0] = kq_signed_field(in->aux, 0, 6);

@@ -10,7 +10,7 @@ KQ_INLINE void kq_q4_0_split(const uint8_t *block, size_t group, kq_split *out) 
     kq_copy_words(out->word, block + 2, 4);
 }
 
-KQ_INLINE void kq_q4_0_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_q4_0_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_unpack_codes(in->word, 4, out->code);
 }

@@ -21,7 +21,7 @@ KQ_INLINE void kq_q4_k_split(const uint8_t *block, size_t group, kq_split *out) 
     out->aux = kq_q4_k_scale_and_min(block + 4, group);
 }
 
-KQ_INLINE void kq_q4_k_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_q4_k_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_unpack_codes(in->word, 4, out->code);
     out->scale[0] = kq_field(in->aux, 0, 6);

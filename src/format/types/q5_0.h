@@ -11,7 +11,7 @@ KQ_INLINE void kq_q5_0_split(const uint8_t *block, size_t group, kq_split *out) 
     out->word[4] = kq_bit_plane(kq_load32(block + 2));
 }
 
-KQ_INLINE void kq_q5_0_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_q5_0_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_unpack_codes(in->word, 5, out->code);
 }

@@ -14,7 +14,7 @@ KQ_INLINE void kq_q5_k_split(const uint8_t *block, size_t group, kq_split *out) 
     out->aux = kq_q4_k_scale_and_min(block + 4, group);
 }
 
-KQ_INLINE void kq_q5_k_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_q5_k_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     kq_q4_k_decode(in, codebook, out);
     kq_unpack_codes(in->word, 5, out->code);
 }

@@ -14,7 +14,7 @@ KQ_INLINE void kq_q6_k_split(const uint8_t *block, size_t group, kq_split *out) 
     out->aux = kq_load16(block + 192 + 2 * group);
 }
 
-KQ_INLINE void kq_q6_k_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_q6_k_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_unpack_codes(in->word, 6, out->code);
     out->scale[0] = kq_signed_field(in->aux, 0, 8);

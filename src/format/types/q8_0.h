@@ -11,7 +11,7 @@ KQ_INLINE void kq_q8_0_split(const uint8_t *block, size_t group, kq_split *out) 
     for (size_t i = 0; i < 8; i++) out->word[i] = kq_load32(block + 2 + 4 * i) ^ KQ_EACH_BYTE(128);
 }
 
-KQ_INLINE void kq_q8_0_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_q8_0_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_unpack_codes(in->word, 8, out->code);
 }

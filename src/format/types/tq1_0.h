@@ -34,7 +34,7 @@ KQ_INLINE void kq_tq1_0_split(const uint8_t *block, size_t group, kq_split *out)
     }
 }
 
-KQ_INLINE void kq_tq1_0_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_tq1_0_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_lane even = in->word[0], odd = in->word[0] >> 8;
     KQ_UNROLL

@@ -11,7 +11,7 @@ KQ_INLINE void kq_tq2_0_split(const uint8_t *block, size_t group, kq_split *out)
     kq_pack_codes(code, 2, out->word);
 }
 
-KQ_INLINE void kq_tq2_0_decode(const kq_packed *in, const uint32_t *codebook, kq_decoded *out) {
+KQ_INLINE void kq_tq2_0_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     (void)codebook;
     kq_unpack_codes(in->word, 2, out->code);
     out->scale[0] = (kq_signed_lane)kq_lane_of(1);

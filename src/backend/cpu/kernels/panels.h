@@ -62,7 +62,7 @@ KQ_INLINE void read_group(const kq_codec *codec, block_reader *reader, size_t gr
     kq_packed packed = {.aux = read_aux(format, reader, group)};
     UNROLLED (i, format->words) packed.word[i] = load(words + i * 4 * reader->at.width);
     kq_decoded decoded = {0};
-    codec->decode(&packed, (const uint32_t *)&kq_host_codebooks + format->codebook_first, &decoded);
+    codec->decode(&packed, kq_codebook_in(&kq_host_codebooks, format), &decoded);
     override_codes(format, &packed, decoded.code);
 
     UNROLLED (i, GROUP_WORDS)

@@ -34,7 +34,7 @@ KQ_INLINE void kq_emit(kq_batch_work *work, bool store, int term, int group, kq_
         if (!store) work->sums[group][i] += terms.value[i];
 }
 
-KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, const uint32_t *codebooks,
+KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, kq_codebook codebooks,
                                   const kq_matmul_args *args, kq_batch_work *work, bool store) {
     const kq_format *format = &codec->format;
     const int lane = kq_lane_id(), t = lane % 4;
@@ -191,7 +191,7 @@ KQ_INLINE void kq_float_batch_step(kq_element element, const uint8_t *tile, cons
     }
 }
 
-KQ_INLINE void kq_quantized_batch_step(const kq_codec *codec, const uint8_t *staged, const uint32_t *codebooks,
+KQ_INLINE void kq_quantized_batch_step(const kq_codec *codec, const uint8_t *staged, kq_codebook codebooks,
                                        const kq_matmul_args *args, kq_batch_work *work, bool store) {
     if (codec->format.family == KQ_FAMILY_WIDE) kq_wide_batch_step(codec, staged, codebooks, args, work, store);
     else kq_narrow_batch_step(codec, staged, args, work, store);

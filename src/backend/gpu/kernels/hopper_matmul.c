@@ -167,7 +167,25 @@ KQ_INLINE void hand_over(const kq_hopper_args *args, int n, int block, float *su
     if (!receive) kq_raise_flag(flag, 1);
 }
 
-KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint32_t *codebooks) {
+/* Takes a piece's steps for the first `live` of the n tokens. `count` numbers the block's steps. */
+KQ_INLINE void take_steps(int n, int live, piece work, kq_codebook codebooks, unsigned *count, float *sums) {
+    const int warp = kq_uniform(kq_warp_id());
+    KQ_NO_UNROLL
+    for (int left = work.end_step - work.first_step; left > 0; left--, ++*count) {
+        const int index = kq_uniform((int)(*count % stage_count(n)));
+        const uint8_t *bundles = stage_at(n, index);
+        const kq_stage stage = {bundles, bundles + margin_at(n),
+                                bundles + (weights_at(n) + warp * kq_tile_bytes(FORMAT, KQ_STEP)), codebooks, warp / 4};
+        kq_barrier_wait(filled(index), (int)(*count / stage_count(n) & 1));
+        if (FORMAT->family == KQ_FAMILY_NARROW) kq_narrow_hopper_step(CODEC, live, &stage, sums);
+        else if (n <= KQ_FEW_TOKENS) kq_wide_warp_step(CODEC, live, &stage, sums);
+        else kq_wide_hopper_step(CODEC, live, &stage, sums);
+        kq_yield_shared();
+        kq_barrier_arrive(emptied(index));
+    }
+}
+
+KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, kq_codebook codebooks) {
     const int warp = kq_uniform(kq_warp_id()), lane = kq_lane_id();
     if (kq_takes_turns(FORMAT, n) && warp >= 4) kq_give_turn(0);
     unsigned count = 0;
@@ -175,20 +193,10 @@ KQ_INLINE void consume(const kq_hopper_args *args, int n, int block, const uint3
     for (int i = 0; find_piece(args, n, block, i, &work); i++) {
         float sums[KQ_MAX_SUMS] = {0};
         if (work.first_step) hand_over(args, n, block - 1, sums, true);
-        KQ_NO_UNROLL
-        for (int left = work.end_step - work.first_step; left > 0; left--, count++) {
-            const int index = kq_uniform((int)(count % stage_count(n)));
-            const uint8_t *bundles = stage_at(n, index);
-            const kq_stage stage = {bundles, bundles + margin_at(n),
-                                    bundles + (weights_at(n) + warp * kq_tile_bytes(FORMAT, KQ_STEP)), codebooks,
-                                    warp / 4};
-            kq_barrier_wait(filled(index), (int)(count / stage_count(n) & 1));
-            if (FORMAT->family == KQ_FAMILY_NARROW) kq_narrow_hopper_step(CODEC, n, &stage, sums);
-            else if (n <= KQ_FEW_TOKENS) kq_wide_warp_step(CODEC, n, &stage, sums);
-            else kq_wide_hopper_step(CODEC, n, &stage, sums);
-            kq_yield_shared();
-            kq_barrier_arrive(emptied(index));
-        }
+        const int tokens = n <= KQ_FEW_TOKENS ? kq_uniform(kq_job_at(&args->routing, work.job).count) : n;
+        if (n == KQ_FEW_TOKENS && tokens <= n / 2) take_steps(n, n / 2, work, codebooks, &count, sums);
+        else if (tokens <= n - KQ_BUNDLE_ROWS) take_steps(n, n - KQ_BUNDLE_ROWS, work, codebooks, &count, sums);
+        else take_steps(n, n, work, codebooks, &count, sums);
         const kq_hopper_product *product = product_of(args, work.panel);
         const int tile = (work.panel - product->first_panel) * KQ_PANEL_TILES + warp;
         if (work.end_step < args->steps) hand_over(args, n, block, sums, false);
@@ -201,8 +209,8 @@ KQ_INLINE void multiply(const kq_hopper_args *args, int n) {
         kq_copy_barrier_init(filled(kq_thread()), 2 + KQ_PANEL_TILES);
         kq_copy_barrier_init(emptied(kq_thread()), KQ_HOPPER_CONSUMERS);
     }
-    const kq_gpu_codebooks wanted = {args->codebooks, FORMAT->codebook_first, FORMAT->codebook_entries};
-    const uint32_t *codebooks = kq_staged_codebooks(wanted, kq_shared() + BARRIER_BYTES);
+    const kq_gpu_codebooks wanted = {args->codebooks, FORMAT->codebook_first, FORMAT->codebook_entries, 0};
+    kq_codebook codebooks = kq_staged_codebooks(wanted, kq_shared() + BARRIER_BYTES);
     kq_stage_codebooks(wanted, kq_shared() + BARRIER_BYTES);
     if (kq_warp_id() == KQ_PANEL_TILES) kq_prefetch_upcoming(args->own_weights);
     kq_begin();

@@ -9,7 +9,7 @@ enum { KQ_MAX_SUMS = KQ_SHEET_ROWS / 2, KQ_FEW_TOKENS = 32, KQ_FEW_SUMS = KQ_FEW
 
 typedef struct {
     const uint8_t *bundles, *margin, *weights; /* in shared memory */
-    const uint32_t *codebooks;
+    kq_codebook codebooks;
     int warpgroup;
 } kq_stage;
 
@@ -167,7 +167,7 @@ KQ_INLINE void kq_add_narrow_term(const kq_codec *codec, int n, const kq_stage *
                                    kq_narrow_factors(codec, stage->weights, group, part, lane / 4 * 2 + 1)};
     const uint8_t *scales = stage->bundles + ((group >> 2) * KQ_BUNDLE_BYTES + KQ_BUNDLE_CODES + (group & 3) * 64);
     kq_float_quad d, sum = {{0}};
-    kq_pin(dots, n / 2);
+    if (n > KQ_FEW_TOKENS) kq_pin(dots, n / 2);
     KQ_UNROLL
     for (int j = 0; j < KQ_MAX_SUMS; j++) {
         if (j >= n / 2) break;
@@ -180,33 +180,41 @@ KQ_INLINE void kq_add_narrow_term(const kq_codec *codec, int n, const kq_stage *
                        ? kq_narrow_term_with_min(own.d, own.dmin, column_d, dot, kq_column_value(&sum, j))
                        : kq_term(own.d, column_d, dot);
     }
-    kq_pin_floats(sums, n / 2);
+    if (n > KQ_FEW_TOKENS) kq_pin_floats(sums, n / 2);
 }
 
-/* Terms go in pairs: the second's product runs under the first's float work. Unrolled further, this would not fit the
- * instruction cache. */
-KQ_INLINE void kq_narrow_hopper_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
+/* Terms go in pairs: the second's product runs under the first's float work. */
+KQ_INLINE void kq_narrow_slab(const kq_codec *codec, int n, const kq_stage *stage, int slab, uint32_t code[8],
+                              float *sums) {
     const kq_format *format = &codec->format;
     const int parts = kq_group_terms(format);
-    uint32_t code[8];
-    kq_decode_narrow(codec, stage->weights, kq_lane_id(), 0, code);
-    KQ_NO_UNROLL
-    for (int slab = 0; slab < KQ_STEP_SLABS; slab++) {
+    KQ_UNROLL
+    for (int first = 0; first < 4; first += 2) {
+        if (first >= 2 * parts) continue;
+        int dots[2][KQ_MAX_SUMS];
         KQ_UNROLL
-        for (int first = 0; first < 4; first += 2) {
-            if (first >= 2 * parts) continue;
-            int dots[2][KQ_MAX_SUMS];
-            KQ_UNROLL
-            for (int term = first; term < first + 2; term++)
-                kq_start_narrow_term(format, n, stage, term / parts ? code + 4 : code, 2 * slab + term / parts,
-                                     term % parts, dots[term % 2]);
-            KQ_UNROLL
-            for (int term = first; term < first + 2; term++) {
-                if (n > KQ_FEW_TOKENS) kq_wgmma_wait(term == first);
-                if (term == 2 * parts - 1)
-                    kq_decode_narrow(codec, stage->weights, kq_lane_id(), (slab + 1) & (KQ_STEP_SLABS - 1), code);
-                kq_add_narrow_term(codec, n, stage, 2 * slab + term / parts, term % parts, dots[term % 2], sums);
-            }
+        for (int term = first; term < first + 2; term++)
+            kq_start_narrow_term(format, n, stage, term / parts ? code + 4 : code, 2 * slab + term / parts,
+                                 term % parts, dots[term % 2]);
+        KQ_UNROLL
+        for (int term = first; term < first + 2; term++) {
+            if (n > KQ_FEW_TOKENS) kq_wgmma_wait(term == first);
+            if (term == 2 * parts - 1)
+                kq_decode_narrow(codec, stage->weights, kq_lane_id(), (slab + 1) & (KQ_STEP_SLABS - 1), code);
+            kq_add_narrow_term(codec, n, stage, 2 * slab + term / parts, term % parts, dots[term % 2], sums);
         }
     }
+}
+
+/* With few tokens the slabs must overlap to hide their delays. With many they would not fit the instruction cache. */
+KQ_INLINE void kq_narrow_hopper_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
+    uint32_t code[8];
+    kq_decode_narrow(codec, stage->weights, kq_lane_id(), 0, code);
+    if (n <= KQ_FEW_TOKENS) {
+        KQ_UNROLL
+        for (int slab = 0; slab < KQ_STEP_SLABS; slab++) kq_narrow_slab(codec, n, stage, slab, code, sums);
+        return;
+    }
+    KQ_NO_UNROLL
+    for (int slab = 0; slab < KQ_STEP_SLABS; slab++) kq_narrow_slab(codec, n, stage, slab, code, sums);
 }

@@ -5,6 +5,11 @@
 #include "backend/gpu/matmul_args.h"
 #include "base/exact.h"
 
+KQ_INLINE const int32_t *kq_id_of(const kq_gpu_routing *routing, int row) {
+    if (routing->stride == (size_t)routing->slots) return routing->ids + row;
+    return routing->ids + row + (unsigned)row / (unsigned)routing->slots * (routing->stride - routing->slots);
+}
+
 /* -1 for an id out of range. */
 KQ_INLINE int kq_checked_expert(const kq_gpu_routing *routing, int id) {
     return (unsigned)id < (unsigned)routing->experts ? id : -1;
@@ -103,12 +108,20 @@ KQ_INLINE void kq_finish_group(const kq_matmul_args *args, const kq_gpu_product 
 
 /* The block must synchronize before it decodes. */
 KQ_INLINE void kq_stage_codebooks(kq_gpu_codebooks codebooks, uint8_t *shared) {
-    KQ_NO_UNROLL
-    for (int i = kq_thread(); i < codebooks.words / 4; i += kq_threads())
-        ((kq_quad *)shared)[i] = ((const kq_quad *)(codebooks.all + codebooks.first))[i];
+    const uint32_t *words = codebooks.all + codebooks.first;
+    KQ_UNROLL_BY(4)
+    for (int i = kq_thread(); i < (codebooks.words << codebooks.doublings) / 4; i += kq_threads()) {
+        kq_quad four;
+        KQ_UNROLL
+        for (int j = 0; j < 4; j++) four.word[j] = words[(4 * i + j) >> codebooks.doublings];
+        ((kq_quad *)shared)[i] = four;
+    }
 }
 
-/* Where all the codebooks would start. */
-KQ_INLINE const uint32_t *kq_staged_codebooks(kq_gpu_codebooks codebooks, const uint8_t *shared) {
-    return (const uint32_t *)shared - codebooks.first;
+/* Where the lane's copy of all the codebooks would start. */
+KQ_INLINE kq_codebook kq_staged_codebooks(kq_gpu_codebooks codebooks, const uint8_t *shared) {
+    const int copies = 1 << codebooks.doublings;
+    const kq_codebook all = {(const uint32_t *)shared + ((kq_thread() & (copies - 1)) - codebooks.first * copies),
+                             4u * copies};
+    return all;
 }

@@ -1,4 +1,4 @@
-/* Products of one token.
+/* Products of one token, or of routed rows taken one by one.
  *
  * A block works on one matrix, and takes every blocks-th tile of it; with a gate, half of its warps take that. It
  * normalizes and quantizes the input for itself while its weights arrive. The warps compute the terms of the tiles'
@@ -61,20 +61,23 @@ KQ_INLINE void start_fetching(block_work *work, int expert) {
 }
 
 KQ_INLINE void begin(const kq_matvec_args *args, block_work *work) {
-    int index = 0, job = 0;
+    int index = 0, job = 0, input_row = 0;
     KQ_UNROLL
     for (int i = 1; i < KQ_GPU_PRODUCTS; i++) index += kq_block() >= args->shares[i].first_block;
     const kq_matvec_share *share = &args->shares[index];
     const kq_gpu_product *product = &share->product;
     int block = kq_block() - share->first_block;
-    if (args->routing.ids) job = (int)((unsigned)block / (unsigned)share->blocks), block -= job * share->blocks;
+    if (args->routing.ids) {
+        job = (int)((unsigned)block / (unsigned)share->blocks), block -= job * share->blocks;
+        input_row = (int)((unsigned)job / (unsigned)args->routing.input_divisor);
+    }
     const int warp = kq_uniform(kq_warp_id()), member = warp >> share->paired, steps = args->input.steps;
     work->args = args, work->share = share;
     work->side = warp & share->paired;
     work->matrix = &product->side[work->side];
     work->tiles = share->block_tiles - (block >= share->fuller_blocks);
 
-    work->input = kq_row_work_of(&args->input, args->input.rows > 1 ? job : 0, true);
+    work->input = kq_row_work_of(&args->input, input_row, true);
     work->norm = kq_first_norm(&args->input, true);
 
     const int tile = member * args->step_reciprocal >> 16, step = member - tile * steps;
@@ -97,8 +100,9 @@ KQ_INLINE void begin(const kq_matvec_args *args, block_work *work) {
                                      : product->rows;
     work->output = kq_row(product->output, (size_t)job);
     if (!args->routing.ids) return;
+    const int32_t *id = kq_id_of(&args->routing, job);
     if (args->awaits_routing) kq_await_previous();
-    start_fetching(work, kq_uniform(kq_checked_expert(&args->routing, args->routing.ids[job])));
+    start_fetching(work, kq_uniform(kq_checked_expert(&args->routing, *id)));
 }
 
 KQ_INLINE void multiply_step(kq_family family, const kq_codec *codec, kq_element element, block_work *work,
@@ -118,6 +122,8 @@ KQ_INLINE void multiply_step(kq_family family, const kq_codec *codec, kq_element
     if (family == KQ_FAMILY_WIDE)
         kq_wide_vector_step(codec, weights, kq_staged_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES),
                             record, terms);
+    else if (family == KQ_FAMILY_NARROW && KQ_STAGES(work->ring.depth)) /* a slot is whole even if its step is not */
+        kq_narrow_column_step(codec, weights, slabs, record, terms);
     else if (family == KQ_FAMILY_NARROW) kq_narrow_vector_step(codec, weights, slabs, record, terms);
     else kq_float_vector_step(element, weights, slabs, record, terms);
     fetch(work, slot, staged,
@@ -127,17 +133,24 @@ KQ_INLINE void multiply_step(kq_family family, const kq_codec *codec, kq_element
 }
 
 /* A sum is never -0, so adding zero for a missing term or bias changes nothing. */
-KQ_INLINE void finish(const block_work *work, float bias, float old) {
-    enum { AT_ONCE = 8 };
+KQ_INLINE void finish(kq_family family, const block_work *work, float bias, float old) {
+    enum { AT_ONCE = 8, MANY = 32 };
     const kq_gpu_product *product = &work->share->product;
     float sum = 0;
     int first = 0;
     KQ_NO_UNROLL
-    do {
+    for (; family != KQ_FAMILY_WIDE && first + MANY <= work->terms; first += MANY) {
         KQ_UNROLL
-        for (int i = 0; i < AT_ONCE; i++)
-            sum += first + i < work->terms ? work->area[(size_t)(first + i) * KQ_TILE_ROWS] : 0;
-    } while ((first += AT_ONCE) < work->terms);
+        for (int i = 0; i < MANY; i++) sum += work->area[(size_t)(first + i) * KQ_TILE_ROWS];
+    }
+    if (family == KQ_FAMILY_WIDE || first < work->terms) {
+        KQ_NO_UNROLL
+        do {
+            KQ_UNROLL
+            for (int i = 0; i < AT_ONCE; i++)
+                sum += first + i < work->terms ? work->area[(size_t)(first + i) * KQ_TILE_ROWS] : 0;
+        } while ((first += AT_ONCE) < work->terms);
+    }
     float result = sum + bias;
     if (work->share->paired) result = kq_silu(kq_swap_float(sum, KQ_TILE_ROWS)) * result;
     result = product->add ? old + result : result;
@@ -164,7 +177,7 @@ KQ_INLINE void multiply(kq_family family, const kq_codec *codec, kq_element elem
         KQ_NO_UNROLL
         while (work->next.tile < end) multiply_step(family, codec, element, work, first);
         kq_sync_block();
-        if (kq_uniform(work->terms)) finish(work, bias, old);
+        if (kq_uniform(work->terms)) finish(family, work, bias, old);
         work->row += stores ? work->share->round_tiles * work->share->blocks * KQ_TILE_ROWS : 0;
     }
 }

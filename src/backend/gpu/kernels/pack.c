@@ -163,7 +163,7 @@ KQ_INLINE four_weights read_four(const kq_codec *codec, const uint8_t *step, con
     KQ_UNROLL
     for (int part = 0; part < 4; part++) aux[part] = kq_load_aux(format, step, lane, part);
     packed.aux = choose_word(aux, 4, 2 * half + row % 2);
-    codec->decode(&packed, codebooks + format->codebook_first, &decoded);
+    codec->decode(&packed, kq_codebook_in(codebooks, format), &decoded);
     const four_weights four = {choose_word(decoded.code, 8, word % 8), format->offset,
                                (int)choose_word((const uint32_t *)decoded.scale, 2, second),
                                (int)choose_word(decoded.min, 2, second), kq_wide_factors(codec, step, row)};

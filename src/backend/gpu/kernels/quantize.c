@@ -6,11 +6,7 @@ enum { AT_ONCE = 8 };
 
 /* -1 past the last row. */
 KQ_INLINE int bucket_of(const kq_gpu_routing *routing, int row) {
-    if (row >= routing->rows) return -1;
-    size_t at = (size_t)row;
-    if (routing->stride != (size_t)routing->slots)
-        at += (unsigned)row / (unsigned)routing->slots * (routing->stride - routing->slots);
-    return 1 + kq_checked_expert(routing, routing->ids[at]);
+    return row < routing->rows ? 1 + kq_checked_expert(routing, *kq_id_of(routing, row)) : -1;
 }
 
 /* Counts each row in its bucket; with `places_them`, that count is its rank. */

@@ -85,7 +85,7 @@ KQ_INLINE int open_round(const kq_matmul_args *args, round_start round, int jobs
 KQ_INLINE void compute_item(const kq_matmul_args *args, const item *items, int index, const uint8_t *staged) {
     const uint32_t summary = kq_shuffle(items->summary, index), rows = kq_shuffle(items->rows, index);
     if ((summary & 255) == KQ_GPU_NO_FORMAT) return;
-    const uint32_t *codebooks = kq_staged_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES);
+    kq_codebook codebooks = kq_staged_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES);
     const uint8_t *weights = KQ_STAGES(args->ring_depth) ? staged : kq_shuffle_pointer(items->source, index);
     const kq_gpu_job job = {0, (int)(rows & 0xffffff), (int)(rows >> 24)};
     kq_batch_work work;

@@ -70,9 +70,10 @@ KQ_INLINE uint32_t kq_load_aux(const kq_format *format, const uint8_t *chunk, in
 }
 
 /* The lane's group `half`, for both of its rows. Scales and mins are filled in for both halves of a group. */
-KQ_INLINE void kq_decode_wide(const kq_codec *codec, const uint8_t *chunk, const uint32_t *codebooks, int lane,
-                              int half, kq_decoded decoded[2]) {
+KQ_INLINE void kq_decode_wide(const kq_codec *codec, const uint8_t *chunk, kq_codebook codebooks, int lane, int half,
+                              kq_decoded decoded[2]) {
     const kq_format *format = &codec->format;
+    const kq_codebook own = {codebooks.entries + format->codebook_first / 4 * codebooks.stride, codebooks.stride};
     uint32_t words[12];
     kq_load_words(chunk + half * kq_wide_aux_at(format) / 2, lane, 2 * format->words, words);
     KQ_UNROLL
@@ -82,7 +83,7 @@ KQ_INLINE void kq_decode_wide(const kq_codec *codec, const uint8_t *chunk, const
         for (int i = 0; i < 6; i++) packed.word[i] = i < format->words ? words[row * format->words + i] : 0;
         packed.aux = kq_load_aux(format, chunk, lane, 2 * half + row);
         decoded[row].min[0] = decoded[row].min[1] = 0;
-        codec->decode(&packed, codebooks + format->codebook_first, &decoded[row]);
+        codec->decode(&packed, own, &decoded[row]);
         if (format->scale_span == KQ_GROUP) {
             decoded[row].scale[1] = decoded[row].scale[0];
             decoded[row].min[1] = decoded[row].min[0];
@@ -108,13 +109,21 @@ KQ_INLINE int kq_narrow_head_at(const kq_format *format, int group, int row) {
                  (row * (columns / block) + column % columns / block) * format->head_bytes);
 }
 
-/* Signed codes: code[4 * group + 2 * half + row] is word 4 * half + t of that group of the slab. */
-KQ_INLINE void kq_decode_narrow(const kq_codec *codec, const uint8_t *step, int lane, int slab, uint32_t code[8]) {
+/* code[4 * group + 2 * half + row] is word 4 * half + t of that group of the slab. */
+KQ_INLINE kq_decoded kq_narrow_codes(const kq_codec *codec, const uint8_t *step, int lane, int slab) {
     const kq_format *format = &codec->format;
     kq_packed packed;
     kq_decoded decoded;
     kq_load_words(step + kq_narrow_words_at(format, slab), lane, format->words, packed.word);
-    codec->decode(&packed, NULL, &decoded);
+    const kq_codebook none = {NULL, 0};
+    codec->decode(&packed, none, &decoded);
+    return decoded;
+}
+
+/* The same without their offset, and so signed. */
+KQ_INLINE void kq_decode_narrow(const kq_codec *codec, const uint8_t *step, int lane, int slab, uint32_t code[8]) {
+    const kq_format *format = &codec->format;
+    const kq_decoded decoded = kq_narrow_codes(codec, step, lane, slab);
     KQ_UNROLL
     for (int i = 0; i < 8; i++)
         code[i] = format->offset ? (decoded.code[i] + KQ_EACH_BYTE(128 - format->offset)) ^ KQ_EACH_BYTE(128)

@@ -10,7 +10,7 @@ KQ_INLINE int kq_fold_pair(int first, int second, int mask) {
     return (higher ? second : first) + kq_swap_int(higher ? first : second, mask);
 }
 
-KQ_INLINE void kq_wide_vector_step(const kq_codec *codec, const uint8_t *chunk, const uint32_t *codebooks,
+KQ_INLINE void kq_wide_vector_step(const kq_codec *codec, const uint8_t *chunk, kq_codebook codebooks,
                                    const uint8_t *record, float *terms) {
     const kq_format *format = &codec->format;
     const int lane = kq_lane_id(), t = lane % 4;
@@ -54,6 +54,15 @@ KQ_INLINE void kq_wide_vector_step(const kq_codec *codec, const uint8_t *chunk, 
     if (t < 2) terms[row] = term;
 }
 
+KQ_INLINE float kq_narrow_term(const kq_codec *codec, const uint8_t *step, const uint8_t *record, int group, int part,
+                               int row, int dot) {
+    const kq_factors factors = kq_narrow_factors(codec, step, group, part, row);
+    const float d = ((const float *)(record + KQ_RECORD_NARROW_D))[group];
+    if (!codec->format.has_min) return kq_term(factors.d, d, (float)dot);
+    return kq_narrow_term_with_min(factors.d, factors.dmin, d, (float)dot,
+                                   ((const float *)(record + KQ_RECORD_NARROW_SUM))[group]);
+}
+
 KQ_INLINE void kq_narrow_vector_step(const kq_codec *codec, const uint8_t *step, int slabs, const uint8_t *record,
                                      float *terms) {
     const kq_format *format = &codec->format;
@@ -73,14 +82,43 @@ KQ_INLINE void kq_narrow_vector_step(const kq_codec *codec, const uint8_t *step,
             for (int i = 0; i < 8; i++)
                 if (parts == 1 || i / 2 % 2 == part)
                     dots[i / 4 * 2 + i % 2] = kq_dot(code[i], true, codes.word[i / 2], dots[i / 4 * 2 + i % 2]);
-            const float dot =
-                (float)kq_fold_pair(kq_fold_pair(dots[0], dots[1], 1), kq_fold_pair(dots[2], dots[3], 1), 2);
-            const kq_factors factors = kq_narrow_factors(codec, step, group, part, row);
-            const float d = ((const float *)(record + KQ_RECORD_NARROW_D))[group];
-            const float sum = format->has_min ? ((const float *)(record + KQ_RECORD_NARROW_SUM))[group] : 0;
+            const int dot = kq_fold_pair(kq_fold_pair(dots[0], dots[1], 1), kq_fold_pair(dots[2], dots[3], 1), 2);
             terms[(group * parts + part) * KQ_TILE_ROWS + row] =
-                format->has_min ? kq_narrow_term_with_min(factors.d, factors.dmin, d, dot, sum)
-                                : kq_term(factors.d, d, dot);
+                kq_narrow_term(codec, step, record, group, part, row, dot);
+        }
+    }
+}
+
+/* The same on tensor cores, which spare the shuffles: each of eight terms takes its own column of the product, and is
+ * zero in the others. Lane 4g + t ends with terms 2t and 2t + 1. */
+KQ_INLINE void kq_narrow_column_step(const kq_codec *codec, const uint8_t *step, int slabs, const uint8_t *record,
+                                     float *terms) {
+    const kq_format *format = &codec->format;
+    const int lane = kq_lane_id(), g = lane / 4, t = lane % 4, parts = kq_group_terms(format), groups = 8 / parts;
+    KQ_UNROLL
+    for (int eight = 0; eight < 2; eight++) {
+        if (eight >= parts) break;
+        const int own = eight * groups + g / parts;
+        kq_pair x = ((const kq_pair *)record)[own / 2 * 8 + 2 * t + own % 2];
+        if (parts == 2) x.word[0] = g % 2 ? 0 : x.word[0], x.word[1] = g % 2 ? x.word[1] : 0;
+        const uint32_t less = KQ_EACH_BYTE(-format->offset & 255), offsets[4] = {less, less, less, less};
+        int dots[4] = {0, 0, 0, 0};
+        if (format->offset) kq_mma(dots, offsets, true, x.word, true);
+        kq_decoded decoded;
+        KQ_UNROLL
+        for (int i = 0; i < 8; i++) {
+            if (i >= groups) break;
+            if (i % 2 == 0) decoded = kq_narrow_codes(codec, step, lane, (eight * groups + i) / 2);
+            const uint32_t b[2] = {g / parts == i ? x.word[0] : 0, g / parts == i ? x.word[1] : 0};
+            kq_mma(dots, decoded.code + i % 2 * 4, false, b, true);
+        }
+        KQ_UNROLL
+        for (int i = 0; i < 2; i++) {
+            const int term = 8 * eight + 2 * t + i, group = eight * groups + (parts == 2 ? t : 2 * t + i),
+                      part = parts == 2 ? i : 0;
+            const kq_float_pair pair = {{kq_narrow_term(codec, step, record, group, part, 2 * g, dots[i]),
+                                         kq_narrow_term(codec, step, record, group, part, 2 * g + 1, dots[2 + i])}};
+            if (group < 2 * slabs) ((kq_float_pair *)(terms + term * KQ_TILE_ROWS))[g] = pair;
         }
     }
 }

@@ -76,7 +76,7 @@ void decode_group(const kq_tt_weight *weight, const kq_codec *codec, const kq_tt
     kq_decoded *decoded = &out->decoded;
     decoded->scale[0] = 1;
     decoded->min[0] = format->has_min;
-    codec->decode(&packed, (const uint32_t *)&kq_host_codebooks + format->codebook_first, decoded);
+    codec->decode(&packed, kq_codebook_in(&kq_host_codebooks, format), decoded);
     if (format->scale_span != 16) decoded->scale[1] = decoded->scale[0];
     if (format->scale_span != 16 || !format->has_min) decoded->min[1] = decoded->min[0];
 

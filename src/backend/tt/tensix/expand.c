@@ -177,7 +177,7 @@ static void store_level_polynomial(kq_tt_assembler *as, const kq_format *format)
     uint32_t coefficients[16];
     for (uint32_t nibble = 0; nibble < 16; nibble++) {
         kq_decoded decoded;
-        kq_codec_of(format)->decode(&(kq_packed){{nibble}}, NULL, &decoded);
+        kq_codec_of(format)->decode(&(kq_packed){{nibble}}, (kq_codebook){0}, &decoded);
         coefficients[nibble] = decoded.code[0] & 255;
     }
     for (int bit = 1; bit < 16; bit *= 2)
