@@ -1,4 +1,5 @@
-/* An arm is one way of running a model: a file on a device, with or without --expand. Every failure here exits. */
+/* An arm is one way of running a model: a file on a device, with its --expand and --cache-bits. Every failure here
+ * exits. */
 #pragma once
 
 #include "input.h"

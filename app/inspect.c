@@ -37,6 +37,7 @@ static void print_as_json(const kq_inspection *inspection, const char *device) {
     SET(batch);
     SET(sequences);
     SET(checkpoints);
+    SET(cache_bits);
     SET(weight_bytes);
     SET(cache_bytes);
     SET(state_bytes);
@@ -72,7 +73,8 @@ static void print_summary(const kq_inspection *inspection, const char *device) {
         printf("MTP is %s: the file %s\n", mtp_state(info),
                info->mtp_present ? "holds it" : "declares it but lacks it");
     if (inspection->refusal) return;
-    printf("\nOn %s, for %d x %d tokens in steps of %d:\n", device, info->sequences, info->context, info->batch);
+    printf("\nOn %s, for %d x %d tokens in steps of %d, with a cache of %d bits:\n", device, info->sequences,
+           info->context, info->batch, info->cache_bits);
     const char *names[] = {"weights", "cache", "state", "checkpoints", "scratch", "total", "budget"};
     const uint64_t bytes[] = {info->weight_bytes,  info->cache_bytes, info->state_bytes, info->checkpoint_bytes,
                               info->scratch_bytes, info->total_bytes, info->budget_bytes};

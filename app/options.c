@@ -41,6 +41,10 @@ static const option table[] = {
     {WITH_MODEL, "--memory-budget", NULL, "SIZE", SIZE, IN(load.memory_budget),
      "device memory the model may take, as 24G or 512M (default: what is free)"},
     {WITH_MODEL, "--expand", NULL, NULL, SWITCH, IN(load.expand), "decode the weights to bf16, with float activations"},
+    {WITH_MODEL, "--cache-bits", NULL, "8|16", INTEGER, IN(load.cache_bits),
+     "of each cached key and value (default 16); 8 halves the cache, and changes the logits a little", 8, 16},
+    {WITH_MODEL, "-ctk", "--cache-type-k", "TYPE", TEXT, IN(key_type), "with -ctv, as in llama.cpp: f16 for 16 bits, q8_0 for 8"},
+    {WITH_MODEL, "-ctv", "--cache-type-v", "TYPE", TEXT, IN(value_type), "the same type as -ctk"},
 
     {WITH_TEXT, "-p", "--prompt", "TEXT", TEXT, IN(prompt), "the text (default: standard input)"},
     {WITH_TEXT | CHAT | PERPLEXITY, "-f", "--file", "FILE", TEXT, IN(text_path),
@@ -91,7 +95,7 @@ static const option table[] = {
      "recurrent states saved for prompt reuse (default: 4 a sequence, if they fit)", 0, 4096},
     {INSPECT, "--ops", NULL, NULL, SWITCH, IN(list_ops), "list the ops in place of the tensors"},
 
-    {WITH_ARMS, "--against", NULL, "ARM", TEXT, IN(against), "compare with another device, or with `expand`"},
+    {WITH_ARMS, "--against", NULL, "ARM", TEXT, IN(against), "compare with another device, with `expand`, or with `cache16`"},
     {WITH_ARMS, "--against-model", NULL, "FILE", TEXT, IN(against_model), "compare with another file of the model"},
     {PERPLEXITY, "--chunks", NULL, "N", INTEGER, IN(chunks), "the most chunks to score; each is -c tokens, or 512",
      1, INT_MAX},
@@ -204,6 +208,27 @@ static const option *find_option(command_id command, const char *argument, size_
     fail_usage(argument[0] == '-' ? "this command has no flag '%s'" : "'%s' follows no flag", argument);
 }
 
+/* llama.cpp names a cache by a type of weights. Only its width counts here. */
+static int bits_of_cache_type(const char *flag, const char *name) {
+    if (!name) return 16;
+    const kq_type *type;
+    for (size_t i = 0; (type = kq_type_at(i)); i++) {
+        const int bits = (int)(8 * type->block_bytes / type->block_weights);
+        if (!strcasecmp(name, type->name) && (bits == 8 || bits == 16)) return bits;
+    }
+    fail_usage("%s takes f16 or q8_0, not '%.40s'", flag, name);
+}
+
+static void settle_cache_bits(options *parsed) {
+    const int given = parsed->load.cache_bits;
+    if (given % 8) fail_usage("--cache-bits takes 8 or 16, not %d", given);
+    if (!parsed->key_type && !parsed->value_type) return;
+    const int bits = parsed->load.cache_bits = bits_of_cache_type("-ctk", parsed->key_type);
+    if (bits != bits_of_cache_type("-ctv", parsed->value_type))
+        fail_usage("keys and values share one type: give -ctk and -ctv the same, or use --cache-bits");
+    if (given && given != bits) fail_usage("--cache-bits %d contradicts -ctk and -ctv", given);
+}
+
 options options_parse(command_id command, int count, char **arguments) {
     options parsed = {.new_tokens = -1,
                       .checkpoints = KQ_AUTOMATIC,
@@ -225,6 +250,7 @@ options options_parse(command_id command, int count, char **arguments) {
         store(row, value, (char *)&parsed + row->offset);
         parsed.given[row - table] = true;
     }
+    settle_cache_bits(&parsed);
     return parsed;
 }
 

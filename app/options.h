@@ -28,6 +28,7 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): there is o
     const char *model_path, *hub_spec, *device;
     int threads;
     kq_model_options load;
+    const char *key_type, *value_type; /* of the cache; options_parse turns them into load.cache_bits */
     bool help, json, verbose;
 
     const char *prompt, *text_path, *binary_path;

@@ -269,6 +269,7 @@ typedef struct {
     int sequences;          /* 0 for 1 */
     uint64_t memory_budget; /* bytes on the device; 0 for what is free there */
     bool expand;            /* decode the weights to bf16 and keep activations in float */
+    int cache_bits;         /* of each cached key and value: 16, or 8 for half the memory and other logits; 0 for 16 */
 
     /* For a kq_generator: */
     bool speculation; /* draft tokens ahead, with the file's MTP block if it can be loaded too */
@@ -287,7 +288,7 @@ typedef struct {
     bool mtp_loaded;  /* whether the first of them drafts */
 
     /* The options, with their defaults filled in. A model without recurrent layers needs no checkpoints. */
-    int context, batch, sequences, checkpoints;
+    int context, batch, sequences, checkpoints, cache_bits;
     bool speculation;
 
     /* Bytes on the device. The attention cache grows with the context; the recurrent state does not. */

@@ -60,6 +60,10 @@ def log_softmax(logits):
         ("bench --kernels --shape 512x", "--shape takes"),
         ("bench --kernels --shape 512x256x0", "--shape takes"),
         ("battery -m MODEL", "give one of"),
+        ("inspect -m MODEL --cache-bits 12", "takes 8 or 16"),
+        ("inspect -m MODEL -ctk q4_0 -ctv q4_0", "takes f16 or q8_0"),
+        ("inspect -m MODEL -ctk q8_0", "share one type"),
+        ("inspect -m MODEL -ctk f16 --cache-bits 8", "contradicts"),
     ],
 )
 def test_wrong_usage(program, model, arguments, message):
@@ -161,6 +165,20 @@ def test_inspect(program, model):
     assert (tight["fits"], tight["max_context"], tight["budget_bytes"]) == (False, 0, 1 << 20)
     assert "does not fit" in program.output("inspect", "-m", model, "--memory-budget", "1M")
     assert program.output("inspect", "-m", model, "--ops").count("\nmatmul ") == 9
+
+
+def test_the_8_bit_cache(program):
+    model = program.synth("qwen3 --layers 2 --mix F32")
+    wide, narrow = (program.json("inspect", "-m", model, "--json", "-c", 1024, "--cache-bits", n) for n in (16, 8))
+    assert (wide["cache_bits"], narrow["cache_bits"]) == (16, 8)
+    assert 0.5 < narrow["cache_bytes"] / wide["cache_bytes"] < 0.53
+
+    exact, rounded = program.logits(model), program.logits(model, "--cache-bits", 8)
+    assert 0 < np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact)
+    assert program.logits(model, "-ctk", "q8_0", "-ctv", "q8_0").tobytes() == rounded.tobytes()
+    text = written(program, TEXT.encode())
+    command = ("perplexity", "-m", model, "-f", text, "-c", 16, "--json", "--cache-bits", 8, "--against")
+    assert program.json(*command, "cpu")["kl_divergence"] == 0 < program.json(*command, "cache16")["kl_divergence"]
 
 
 def test_the_forecast_is_the_measured_peak(program):

@@ -143,6 +143,20 @@ static void test_a_missing_op_is_refused(void **state) {
     kq_file_close(file);
 }
 
+static void test_a_missing_byte_cache_is_refused(void **state) {
+    (void)state;
+    kq_file *file = synthetic_file("llama");
+    for (size_t i = 0; i < spy.device->kernel_count; i++)
+        if (spy.kernels[i].byte_cache) spy.kernels[i].size_limit = 1;
+    expect_refusal(file, (kq_model_options){.cache_bits = 8}, KQ_ERROR_UNSUPPORTED, "and an 8-bit cache");
+    assert_non_null(strstr(kq_last_error(), "--cache-bits 16"));
+    assert_int_equal(load_and_describe(file, (kq_model_options){.context = 8}).cache_bits, 16);
+    kq_inspection *inspection;
+    assert_fails(kq_inspect(file, spy.device, &(kq_model_options){.cache_bits = 4}, &inspection), KQ_ERROR_ARGUMENT,
+                 "8 or 16 bits");
+    kq_file_close(file);
+}
+
 static void test_the_fit_is_checked_to_the_byte(void **state) {
     (void)state;
     kq_file *file = synthetic_file("qwen35");
@@ -150,6 +164,7 @@ static void test_the_fit_is_checked_to_the_byte(void **state) {
     expect_refusal(file, (kq_model_options){.context = 1000, .memory_budget = needed - 1}, KQ_ERROR_MEMORY, "budget");
     expect_refusal(file, (kq_model_options){.context = 1000, .memory_budget = needed, .expand = true}, KQ_ERROR_MEMORY,
                    "leaving out --expand");
+    assert_non_null(strstr(kq_last_error(), "--cache-bits 8"));
     expect_refusal(file, (kq_model_options){.memory_budget = 1000}, KQ_ERROR_MEMORY, "does not fit");
     load_and_describe(file, (kq_model_options){.context = 1000, .memory_budget = needed});
     assert_int_equal(spy.allocated_bytes, needed);
@@ -301,6 +316,7 @@ int main(void) {
         SPIED(test_a_missing_format_is_refused_by_name),
         SPIED(test_a_tied_table_needs_both_kernels),
         SPIED(test_a_missing_op_is_refused),
+        SPIED(test_a_missing_byte_cache_is_refused),
         SPIED(test_the_fit_is_checked_to_the_byte),
         SPIED(test_the_default_and_longest_contexts_fit),
         SPIED(test_nothing_is_allocated_after_load),

@@ -69,9 +69,10 @@ static void start_client(const workbench *bench, client *user, uint64_t *random)
     user->request.imposed_drafts = NULL;
 }
 
-static void serve_a_crowd(const char *arguments, int batch) {
+static void serve_a_crowd(const char *arguments, int batch, int cache_bits) {
     enum { CLIENTS = 4, REQUESTS = 40 };
-    const kq_model_options options = {.batch = batch, .sequences = CLIENTS, .speculation = true, .checkpoints = 9};
+    const kq_model_options options = {
+        .batch = batch, .sequences = CLIENTS, .cache_bits = cache_bits, .speculation = true, .checkpoints = 9};
     workbench bench = open_workbench(arguments, NULL, options);
     client clients[CLIENTS] = {0};
     uint64_t random = (uint64_t)batch;
@@ -93,10 +94,11 @@ static void serve_a_crowd(const char *arguments, int batch) {
 
 static void a_crowd_that_comes_and_goes(void **state) {
     (void)state;
-    serve_a_crowd(HYBRID " --mtp 1", 48);
-    serve_a_crowd(HYBRID " --mtp 1", 3);
-    serve_a_crowd(HYBRID, 17);
-    serve_a_crowd(DENSE, 32);
+    serve_a_crowd(HYBRID " --mtp 1", 48, 16);
+    serve_a_crowd(HYBRID " --mtp 1", 40, 8);
+    serve_a_crowd(HYBRID " --mtp 1", 3, 16);
+    serve_a_crowd(HYBRID, 17, 16);
+    serve_a_crowd(DENSE, 32, 16);
 }
 
 static void an_answer_goes_on_while_prompts_are_read(void **state) {

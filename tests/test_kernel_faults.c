@@ -129,6 +129,28 @@ static void attention_sums_may_pass_f16(void **state) {
     }
 }
 
+/* A first token's output is its own value. Unmixed, the other channels would be rounded to multiples of 200 / 127, with
+ * a root mean square error of about 0.45. Mixed, it is an eighth of that. */
+static void a_byte_cache_keeps_small_channels_beside_a_large_one(void **state) {
+    (void)state;
+    enum { SIZE = 64 };
+    for (kq_device *const *device = test_devices(); *device; device++) {
+        if (!kq_find_row(*device, &(kq_kernel){KQ_OP_ATTENTION, .byte_cache = true}, SIZE)) continue;
+        kq_rig rig = {.pool_tokens = 1, .op.kind = KQ_OP_ATTENTION};
+        const kq_port *input = kq_rig_port(&rig, (kq_port){"query, key and value", SIZE, .input = true});
+        const kq_port *output = kq_rig_port(&rig, (kq_port){"output", SIZE, .output = true});
+        for (int i = 0; i < SIZE; i++) input->pool[i] = i == 5 ? 200 : sinf((float)(i * i));
+        const kq_value *x = &input->value;
+        rig.op.attention = (kq_attention_op){x, x, x, &output->value, 1, 1, SIZE, .scale = 0.125f, .byte_cache = true};
+        mount(&rig, *device, 1, 1);
+        step(&rig, 0, 1, first_token);
+        double squares = 0;
+        for (int i = 0; i < SIZE; i++) squares += pow(result(output, 0)[i] - input->pool[i], 2);
+        assert_true(sqrt(squares / SIZE) < 0.07);
+        kq_rig_free(&rig);
+    }
+}
+
 static void byte_products_neither_saturate_nor_lose_a_sign(void **state) {
     (void)state;
     expect_everywhere(fill_blocks("IQ4_NL", 32, 0xff), 32, 127, 459232);
@@ -275,6 +297,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(activation_sums_and_scales_may_pass_f16),
         cmocka_unit_test(attention_sums_may_pass_f16),
+        cmocka_unit_test(a_byte_cache_keeps_small_channels_beside_a_large_one),
         cmocka_unit_test(byte_products_neither_saturate_nor_lose_a_sign),
         cmocka_unit_test(zero_and_nearly_zero_blocks_stay_finite),
         cmocka_unit_test(a_short_row_reads_no_padding),

@@ -2,7 +2,7 @@
 
 Tiny random models come from transformers, if it is installed, and from keepquant-synth. KEEPQUANT_LLAMA names an
 installed llama.cpp: the folder that holds its include/ and lib/. KEEPQUANT_MODEL names a real, quantized GGUF file,
-and KEEPQUANT_TEXT some thousands of words for its perplexity.
+KEEPQUANT_MODEL_FOLDER its checkpoint, and KEEPQUANT_TEXT some thousands of words for its perplexity.
 """
 
 import json
@@ -16,6 +16,7 @@ import pytest
 import gguf
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tools"))
+from cache_divergence import LLAMA_8, LLAMA_16, OURS_8, OURS_16, divergences
 from llama_battery import build_server, judge, llama_model, log_probabilities, record
 
 VOCABULARY = 256
@@ -223,6 +224,17 @@ def test_real_perplexity_is_within_half_a_percent_of_llama_cpps(build, server, p
     theirs = np.exp(np.mean(losses))
     print(f"perplexity: keepquant {ours['perplexity']:.4f}, llama.cpp {theirs:.4f}")
     assert ours["perplexity"] == pytest.approx(theirs, rel=0.005)
+
+
+def test_real_8_bit_cache_diverges_no_more_than_llama_cpps(build, server, path_from, tmp_path):
+    """With float weights, since rounded activations turn any small change into a larger one than the cache's."""
+    model = tmp_path / "model.gguf"
+    run(build / "keepquant", "quantize", path_from("KEEPQUANT_MODEL_FOLDER"), model, "F16")
+    ids = json.loads(run(build / "keepquant", "tokenize", "-m", model, "-f", path_from("KEEPQUANT_TEXT")))
+    found = divergences(build / "keepquant", server, model, np.reshape(ids[:2048], (4, 512)).tolist())
+    ours, theirs = found[OURS_8, OURS_16].mean(), found[LLAMA_8, LLAMA_16].mean()
+    print(f"KL divergence: keepquant {ours:.2e}, llama.cpp {theirs:.2e}")
+    assert 0 < ours <= theirs
 
 
 def test_real_battery(build, server, path_from, tmp_path):

@@ -22,23 +22,29 @@ static void expect_logits(const kq_file *file, kq_device *device, kq_model_optio
     if (!same) fail_msg("%s with %d threads and a batch of %d differs", info.name, info.threads, options.batch);
 }
 
-static void expect_on_every_device(const char *arguments, bool expand) {
+static void expect_on_every_device(const char *arguments, kq_model_options options) {
     kq_file *file = synthetic_file(arguments);
-    float *expected = logits_of(file, reference_device(), (kq_model_options){.expand = expand}, test_tokens(), SHORT);
+    float *expected = logits_of(file, reference_device(), options, test_tokens(), SHORT);
     assert_false(same_logits(expected, expected + TINY_VOCABULARY, 1));
     for (kq_device *const *device = test_devices(); *device; device++) {
         const int count = device_is_emulated(*device) ? EMULATED : SHORT;
-        expect_logits(file, *device, (kq_model_options){.batch = count - 1, .expand = expand}, expected, count);
+        options.batch = count - 1;
+        expect_logits(file, *device, options, expected, count);
     }
     free(expected);
     kq_file_close(file);
 }
 
-static void test_architecture(void **state) { expect_on_every_device(*state, false); }
+static void test_architecture(void **state) { expect_on_every_device(*state, (kq_model_options){0}); }
 
 static void test_expanded(void **state) {
     (void)state;
-    expect_on_every_device(hybrid, true);
+    expect_on_every_device(hybrid, (kq_model_options){.expand = true});
+}
+
+static void test_byte_cache(void **state) {
+    (void)state;
+    expect_on_every_device(hybrid, (kq_model_options){.cache_bits = 8});
 }
 
 static bool is_quick(const kq_device *device) {
@@ -72,11 +78,14 @@ static void test_ragged_prompts(void **state) {
     kq_file *file = synthetic_file("qwen35 --layers 2 --attention-interval 2 --heads 24 --kv-heads 4 --head-size 256");
     kq_device *cpu;
     assert_ok(kq_device_open("cpu", 0, &cpu));
-    float *expected = logits_of(file, cpu, (kq_model_options){.batch = 100}, test_tokens(), LONG);
-    for (kq_device *const *device = test_devices(); *device; device++)
-        for (int batch = 470; batch <= 512 && is_quick(*device); batch += 21)
-            expect_logits(file, *device, (kq_model_options){.batch = batch}, expected, LONG);
-    free(expected);
+    for (int bits = 8; bits <= 16; bits += 8) {
+        float *expected =
+            logits_of(file, cpu, (kq_model_options){.batch = 100, .cache_bits = bits}, test_tokens(), LONG);
+        for (kq_device *const *device = test_devices(); *device; device++)
+            for (int batch = 470; batch <= 512 && is_quick(*device); batch += 21)
+                expect_logits(file, *device, (kq_model_options){.batch = batch, .cache_bits = bits}, expected, LONG);
+        free(expected);
+    }
     kq_device_close(cpu);
     kq_file_close(file);
 }
@@ -89,10 +98,15 @@ static void test_full_width_repeatedly(void **state) {
     if (!*gpu) skip();
     kq_file *file = synthetic_file(*state);
     assert_ok(kq_device_open("cpu", 0, &cpu));
-    float *expected = logits_of(file, cpu, (kq_model_options){0}, test_tokens(), LONG);
-    for (int i = 0; i < REPEATS; i++)
-        expect_logits(file, *gpu, (kq_model_options){.batch = i % 4 ? 512 - 11 * i : 4 + 2 * i}, expected, LONG);
-    free(expected);
+    for (int bits = 8; bits <= 16; bits += 8) {
+        kq_model_options options = {.cache_bits = bits};
+        float *expected = logits_of(file, cpu, options, test_tokens(), LONG);
+        for (int i = 0; i < REPEATS; i++) {
+            options.batch = i % 4 ? 512 - 11 * i : 4 + 2 * i;
+            expect_logits(file, *gpu, options, expected, LONG);
+        }
+        free(expected);
+    }
     kq_device_close(cpu);
     kq_file_close(file);
 }
@@ -174,6 +188,7 @@ int main(void) {
         ARCHITECTURE("qwen35 --key-heads 2 --value-heads 6 --layers 2 --attention-interval 2 --head-size 256"),
         ARCHITECTURE("qwen35moe"),
         cmocka_unit_test(test_expanded),
+        cmocka_unit_test(test_byte_cache),
         cmocka_unit_test(test_batch_sizes_and_threads),
         cmocka_unit_test(test_ragged_prompts),
         WITH(test_full_width_repeatedly, "27B --layers 4 --vocabulary 512"),

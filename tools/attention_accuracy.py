@@ -1,4 +1,4 @@
-"""Measures fixed-point attention against f64 on real models' activations, beside an f16 cache.
+"""Measures fixed-point attention against f64 on real models' activations, beside llama.cpp's f16 and q8_0 caches.
 
 The fixed-point side is the library's own reference kernel and balance. Needs torch, transformers and a C compiler.
 """
@@ -22,7 +22,10 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 ROOT = Path(__file__).resolve().parent.parent
 QUERY_STEP = 16  # every sixteenth position is scored
-ARMS = ["f16 cache", "f16 cache, queries and weights", "fixed point, no balance", "fixed point"]
+ARMS = {  # by the cache's bits: llama.cpp's cache alone, then with the rest of its rounding; then ours
+    16: ["f16 cache", "f16 cache, queries and weights", "fixed point, no balance", "fixed point"],
+    8: ["q8_0 cache", "q8_0 cache and queries", "8 bits, no balance", "8 bits"],
+}
 
 
 @dataclass(frozen=True)
@@ -165,6 +168,17 @@ def half(array: Array) -> Array:
     return array.astype(np.float16).astype(np.float64)
 
 
+def rotated_q8_0(array: Array, rotation_size: int) -> Array:
+    """What llama.cpp's q8_0 cache keeps of vectors: it rounds blocks of 32 after a Hadamard rotation."""
+    rotation = np.ones((1, 1))
+    while len(rotation) < rotation_size:
+        rotation = np.kron([[1, 1], [1, -1]], rotation) / np.sqrt(2)
+    blocks = (array.reshape(-1, rotation_size) @ rotation).reshape(-1, 32)
+    units = np.abs(blocks).max(1, keepdims=True) / 127
+    kept: Array = (np.rint(blocks / units) * half(units)).reshape(-1, rotation_size) @ rotation
+    return kept.reshape(array.shape)
+
+
 def attend(queries: Array, keys: Array, values: Array, wanted: Array, half_weights: bool = False) -> Array:
     """Causal attention in f64, for the wanted positions."""
     shared = queries.shape[1] // keys.shape[1]
@@ -176,7 +190,7 @@ def attend(queries: Array, keys: Array, values: Array, wanted: Array, half_weigh
     return output.transpose(1, 0, 2)
 
 
-def errors(probe: ctypes.CDLL, layer: Layer) -> list[float]:
+def errors(probe: ctypes.CDLL, layer: Layer, bits: int) -> list[float]:
     """Each arm's relative root mean square error, in units of 1e-4."""
     queries, keys, values = layer.prepared(layer.query), layer.prepared(layer.key), layer.values
     shape = Shape(queries.shape[1], keys.shape[1], layer.size)
@@ -185,7 +199,7 @@ def errors(probe: ctypes.CDLL, layer: Layer) -> list[float]:
     def fixed_point(balance: Array) -> Array:
         output = np.empty(queries.shape, np.float32)
         inputs = [*map(floats, (queries, keys, values, balance)), wanted.ctypes.data_as(ctypes.c_void_p)]
-        if probe.probe_attention(shape, len(keys), ctypes.c_float(layer.size**-0.5), *inputs, floats(output)):
+        if probe.probe_attention(shape, bits, len(keys), ctypes.c_float(layer.size**-0.5), *inputs, floats(output)):
             raise MemoryError
         return output.compress(wanted, 0)
 
@@ -196,9 +210,13 @@ def errors(probe: ctypes.CDLL, layer: Layer) -> list[float]:
         raise MemoryError
 
     exact = attend(queries, keys, values, wanted)
+    if bits == 8:
+        rounded = rotated_q8_0(queries, layer.size), rotated_q8_0(keys, layer.size), rotated_q8_0(values, 64)
+    else:
+        rounded = half(queries), half(keys), half(values)
     outputs = [
-        attend(queries, half(keys), half(values), wanted),
-        attend(half(queries), half(keys), half(values), wanted, half_weights=True),
+        attend(queries, *rounded[1:], wanted),
+        attend(*rounded, wanted, half_weights=bits == 16),
         fixed_point(np.ones_like(balance)),
         fixed_point(balance),
     ]
@@ -221,15 +239,17 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", default=["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
     parser.add_argument("--build", type=Path, default=ROOT / "build")
     parser.add_argument("--depth", type=int, default=2048)
+    parser.add_argument("--cache-bits", type=int, choices=ARMS, default=16)
     parser.add_argument("--by-layer", action="store_true", help="also print a row for each layer")
     args = parser.parse_args()
 
     probe = build_probe(args.build)
-    print_row("Activations", *ARMS, "Worst layer's ratio to the f16 cache")
-    print_row("---", *["--:"] * (len(ARMS) + 1))
+    arms = ARMS[args.cache_bits]
+    print_row("Activations", *arms, f"Worst layer's ratio to the {arms[0]}")
+    print_row("---", *["--:"] * (len(arms) + 1))
     for model in args.models:
         for case, layers in cases(capture(model, args.text.read_text(encoding="utf-8"), args.depth)):
-            table = np.array([errors(probe, layer) for layer in layers])
+            table = np.array([errors(probe, layer, args.cache_bits) for layer in layers])
             ratios = table[:, -1] / table[:, 0]
             print_row(f"{Path(model).name}, {case}", *(f"{x:.2f}" for x in table.mean(0)), f"{ratios.max():.2f}")
             for index, row in enumerate(table if args.by_layer else []):

@@ -25,8 +25,8 @@ int probe_balance(probe_shape shape, int columns, int rope_pairs, const float *i
 }
 
 /* Queries and keys come already rotated. Only rows of `output` that are `wanted` are meaningful. */
-int probe_attention(probe_shape shape, int tokens, float scale, float *query, float *key, float *value, float *balance,
-                    const bool *wanted, float *output) {
+int probe_attention(probe_shape shape, int cache_bits, int tokens, float scale, float *query, float *key, float *value,
+                    float *balance, const bool *wanted, float *output) {
     const size_t wide = (size_t)shape.heads * shape.head_size, narrow = (size_t)shape.kv_heads * shape.head_size;
     kq_op op = {
         .kind = KQ_OP_ATTENTION,
@@ -38,9 +38,10 @@ int probe_attention(probe_shape shape, int tokens, float scale, float *query, fl
                       .kv_heads = shape.kv_heads,
                       .head_size = shape.head_size,
                       .balance = &(kq_vector){.data = balance},
-                      .scale = scale},
+                      .scale = scale,
+                      .byte_cache = cache_bits == 8},
     };
-    uint8_t *cache = malloc(kq_ref_attention_memory(&op.attention, tokens + 1));
+    uint8_t *cache = malloc(kq_ref_attention_memory(&op.attention, tokens + 2));
     if (!cache) return KQ_ERROR_MEMORY;
     void *workspace = cache + kq_ref_attention_memory(&op.attention, tokens);
     for (int token = 0; token < tokens; token++) {

@@ -34,9 +34,11 @@ def build_server(prefix: Path, folder: Path) -> Path:
 
 
 @contextmanager
-def llama_model(server: Path, model: Path) -> Iterator[Feed]:
+def llama_model(server: Path, model: Path, context: int = 512, cache_bits: int = 16) -> Iterator[Feed]:
     """Gives a function from a position and the tokens there to their logits. Position 0 starts afresh."""
-    with subprocess.Popen([server, model], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [server, model, str(context), str(cache_bits)], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
 
         def exchange(request: bytes, size: int) -> bytes:
             assert process.stdin and process.stdout
@@ -92,21 +94,29 @@ def judge(feed: Feed, oracle: bytes) -> dict[str, float]:
     return {"strictly_equal": equal, "max_gap": float(np.max(gaps)), "kl_divergence": float(np.mean(divergences))}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parser_with_model(description: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("-m", "--model", type=Path, required=True)
+    parser.add_argument("--keepquant", type=Path, default=TOOLS.parent / "build/keepquant")
+    return parser
+
+
+@contextmanager
+def server_for(parser: argparse.ArgumentParser) -> Iterator[Path]:
+    if not (prefix := os.environ.get("KEEPQUANT_LLAMA")):
+        parser.error("KEEPQUANT_LLAMA is not set")
+    with tempfile.TemporaryDirectory() as folder:
+        yield build_server(Path(prefix), Path(folder))
+
+
+def main() -> None:
+    parser = parser_with_model(__doc__)
     task = parser.add_mutually_exclusive_group(required=True)
     task.add_argument("--record", type=Path, help="write llama.cpp's answers here")
     task.add_argument("--oracle", type=Path, help="judge llama.cpp by this record")
-    parser.add_argument("--keepquant", type=Path, default=TOOLS.parent / "build/keepquant")
     args = parser.parse_args()
-    if not (prefix := os.environ.get("KEEPQUANT_LLAMA")):
-        parser.error("KEEPQUANT_LLAMA is not set")
 
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        llama_model(build_server(Path(prefix), Path(folder)), args.model) as feed,
-    ):
+    with server_for(parser) as server, llama_model(server, args.model) as feed:
         if args.oracle:
             print(json.dumps(judge(feed, args.oracle.read_bytes())))
         else:

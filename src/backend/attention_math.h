@@ -2,7 +2,8 @@
  * explains them.
  *
  * Queries, keys, values and softmax weights are int16 vectors with one float unit each. The units bound the norms, so
- * that whole dot products fit int32: |q|2 |k|2 < 2^31 and |p|1 |v|max < 2^31. */
+ * that whole dot products fit int32: |q|2 |k|2 < 2^31 and |p|1 |v|max < 2^31. In a byte cache, keys and values
+ * are int8. */
 #pragma once
 
 #include "base/exact.h"
@@ -12,6 +13,7 @@ enum {
     KQ_SPAN_GROUP = 1024, /* positions whose spans merge before they join the rest */
     KQ_SPAN_LANES = 8,    /* a span's sums run in this many lanes, position mod 8, and end in the pairwise tree */
     KQ_MAX_HEAD_SIZE = 256,
+    KQ_LEAST_MIX = 16, /* a byte cache's head size is a multiple of this */
 };
 
 #define KQ_NO_MAX (-0x1p30f)
@@ -28,6 +30,18 @@ KQ_INLINE float kq_value_unit(float largest) {
     const float unit = largest / 8191.0f;
     return KQ_MAX(unit, KQ_LEAST_UNIT);
 }
+
+/* Of a key or a value in a byte cache. */
+KQ_INLINE float kq_byte_unit(float largest) {
+    const float unit = largest / 127.0f;
+    return KQ_MAX(unit, KQ_LEAST_UNIT);
+}
+
+/* Eight bits have no room for a large channel, so a byte cache mixes each run of this many channels by the Hadamard
+ * matrix: pairs 1 apart become their sum and difference, then pairs 2 apart, and so on. Mixing twice multiplies by the
+ * run's length, so keys and values are also divided by it. Mixed queries then give the same scores, and a mixed result
+ * is the output. */
+KQ_INLINE int kq_mix_size(int head_size) { return head_size & -head_size; }
 
 /* What turns a query's scores, times the key's unit, into base-2 logits. */
 KQ_INLINE float kq_logit_unit(float query_unit, float scale) { return query_unit * (scale * KQ_LOG2_E); }

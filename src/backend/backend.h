@@ -6,7 +6,8 @@
 
 enum { KQ_ALIGNMENT = 256 }; /* of every weight, vector, planned value, op memory slot and workspace */
 
-/* A row of the table. Embed and matmul have one for each format; other ops have one, with no format. */
+/* A row of the table. Embed and matmul have one for each format, and attention one for each width of cache; other
+ * ops have one. */
 typedef struct {
     kq_op_kind op;
     const kq_format *format;
@@ -15,6 +16,7 @@ typedef struct {
      * attention and delta, the expert count for route, and the columns for embed and matmul. */
     int size_step, size_limit;
     const void *entry; /* the back end's own */
+    bool byte_cache;   /* as in kq_attention_op */
 } kq_kernel;
 
 /* Bound ops, ready to run. */

@@ -97,6 +97,7 @@ static void plan(kq_forecast *forecast, const kq_device *device, const kq_model_
     info->sequences = options->sequences ? options->sequences : 1;
     info->budget_bytes = options->memory_budget ? options->memory_budget : device->backend->free_bytes(device);
     info->speculation = options->speculation;
+    info->cache_bits = options->cache_bits ? options->cache_bits : 16;
     choose_sizes(forecast, device, options);
 
     forecast->plan = plan_at(forecast, device, info->context);
@@ -114,13 +115,13 @@ static void plan(kq_forecast *forecast, const kq_device *device, const kq_model_
 
 /* An MTP block that cannot run is no reason to refuse a model. */
 static kq_status build_with_mtp(const kq_file *file, const kq_device *device, kq_forecast *forecast) {
-    const bool expand = forecast->program.expand;
+    const kq_program empty = forecast->program;
     forecast->program.wants_mtp = true;
     kq_status status = kq_model_build(file, &forecast->program, &forecast->info);
     if (!status) status = kq_admit(&forecast->program, device);
     if (!status) return KQ_OK;
     kq_program_clear(&forecast->program);
-    *forecast = (kq_forecast){.program.expand = expand};
+    *forecast = (kq_forecast){.program = empty};
     return status;
 }
 
@@ -142,7 +143,10 @@ kq_status kq_forecast_model(const kq_file *file, const kq_device *device, const 
     KQ_TRY(check_option("number of sequences", options->sequences, MAX_SEQUENCES));
     if (options->checkpoints != KQ_AUTOMATIC)
         KQ_TRY(check_option("number of checkpoints", options->checkpoints, MAX_CHECKPOINTS));
+    if (options->cache_bits && options->cache_bits != 8 && options->cache_bits != 16)
+        return kq_fail(KQ_ERROR_ARGUMENT, "the cache has 8 or 16 bits, not %d", options->cache_bits);
     forecast->program.expand = options->expand;
+    forecast->program.byte_cache = options->cache_bits == 8;
     KQ_TRY(build(file, device, options->speculation, forecast));
     plan(forecast, device, options);
     return KQ_OK;

@@ -17,11 +17,12 @@ static kq_status check_fit(const kq_model_info *info, const kq_device *device, c
     return kq_fail(
         KQ_ERROR_MEMORY,
         "the model does not fit on device %s: at a context of %d it needs %.1f MiB (weights %.1f, cache %.1f, "
-        "state %.1f%s, scratch %.1f), but %s %.1f MiB. Ways out: %s%s%sa smaller batch (-b), a smaller "
+        "state %.1f%s, scratch %.1f), but %s %.1f MiB. Ways out: %s%s%s%sa smaller batch (-b), a smaller "
         "quantization, or another --device",
         device->info.name, info->context, mebibytes(info->total_bytes), mebibytes(info->weight_bytes),
         mebibytes(info->cache_bytes), mebibytes(info->state_bytes), checkpoints, mebibytes(info->scratch_bytes),
         options->memory_budget ? "the memory budget is" : "the free memory is", mebibytes(info->budget_bytes), shorter,
+        info->cache_bits == 16 && info->cache_bytes ? "--cache-bits 8, " : "",
         options->expand ? "leaving out --expand, " : "", info->mtp_loaded ? "--no-speculation, " : "");
 }
 

@@ -30,7 +30,7 @@ static void count_matmul(const kq_op *whole, const kq_batch *batch, kq_op_time *
 static void count_attention(const kq_attention_op *op, const kq_batch *batch, kq_op_time *time) {
     for (const kq_run *run = batch->runs; run < batch->runs + batch->run_count; run++) {
         const uint64_t pairs = (uint64_t)run->count * (2ull * run->position + run->count + 1) / 2;
-        time->bytes += 2 * sizeof(int16_t) * (run->position + run->count) * op->kv_heads * op->head_size;
+        time->bytes += 2 * kq_cached_code_bytes(op) * (run->position + run->count) * op->kv_heads * op->head_size;
         time->operations += 4 * pairs * op->heads * op->head_size;
     }
     APPEND(time, " %d/%d heads of %d", op->heads, op->kv_heads, op->head_size);

@@ -50,6 +50,7 @@ static kq_status derive_balance(const void *recipe, int length, void *balance) {
 
 static kq_attention_op read_shape(kq_net *net, kq_attention_style style) {
     kq_attention_op op = {.gated = style.gated, .rope_adjacent = style.rope_adjacent, .epsilon = net->epsilon};
+    op.byte_cache = net->program->byte_cache;
     op.heads = kq_net_size(net, "attention.head_count", KQ_REQUIRED);
     op.kv_heads = kq_net_size(net, "attention.head_count_kv", op.heads);
     op.head_size = kq_net_size(net, "attention.key_length", net->width / op.heads);

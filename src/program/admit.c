@@ -42,16 +42,20 @@ static bool is_first_refusal_of_type(const kq_program *program, const kq_constan
     return first == refused;
 }
 
-/* Lists each kind and size of op without weights that has no row, and returns whether there is one. */
-static bool explain_ops(FILE *message, const kq_program *program, const kq_device *device) {
+/* Lists each kind and size of op without weights that has no row, and returns whether there is one. Sets
+ * *cache_at_fault if one of them has a row for the 16-bit cache. */
+static bool explain_ops(FILE *message, const kq_program *program, const kq_device *device, bool *cache_at_fault) {
     bool missing[KQ_OP_KINDS] = {0}, any = false;
     for (const kq_op *op = program->ops; op < program->ops + program->op_count; op++) {
         const kq_operands operands = kq_operands_of(op);
-        if (operands.weights[0] || missing[op->kind] || kq_find_kernel(device, op->kind, NULL, operands.size)) continue;
+        const kq_kernel wanted = {op->kind, .byte_cache = op->kind == KQ_OP_ATTENTION && op->attention.byte_cache};
+        if (operands.weights[0] || missing[op->kind] || kq_find_row(device, &wanted, operands.size)) continue;
         any = missing[op->kind] = true;
         fprintf(message, "\n  the %s op", kq_op_name(op->kind));
         if (operands.size)
             fprintf(message, op->kind == KQ_OP_ROUTE ? " with %d experts" : " with heads of size %d", operands.size);
+        if (wanted.byte_cache) fputs(" and an 8-bit cache", message);
+        if (kq_find_kernel(device, op->kind, NULL, operands.size)) *cache_at_fault = true;
     }
     return any;
 }
@@ -59,7 +63,8 @@ static bool explain_ops(FILE *message, const kq_program *program, const kq_devic
 /* Writes the refusal, and returns whether there is cause for one. */
 static bool explain(FILE *message, const kq_program *program, const kq_device *device) {
     fprintf(message, "device %s has no kernel for:", device->info.name);
-    const bool ops_missing = explain_ops(message, program, device);
+    bool cache_at_fault = false;
+    const bool ops_missing = explain_ops(message, program, device, &cache_at_fault);
     bool tensors_missing = false, types_known = true, expandable = !ops_missing && !program->expand;
     for (const kq_constant *constant = program->constants; constant; constant = constant->next) {
         if (!constant->refused) continue;
@@ -70,6 +75,7 @@ static bool explain(FILE *message, const kq_program *program, const kq_device *d
                      weight_kernel(device, constant, kq_format_of_element(KQ_BF16));
     }
     fputs("\nWays out:", message);
+    if (cache_at_fault) fputs("\n  use the 16-bit cache (--cache-bits 16)", message);
     if (types_known) fputs("\n  choose another --device (`keepquant devices` shows what each admits)", message);
     if (expandable) fputs("\n  pass --expand, which decodes the weights to bf16 and takes more memory", message);
     if (tensors_missing) fputs("\n  use a file of this model in other types, such as Q4_K_M or Q8_0", message);

@@ -8,12 +8,16 @@ const char *kq_op_name(kq_op_kind op) {
     return names[op];
 }
 
-const kq_kernel *kq_find_kernel(const kq_device *device, kq_op_kind op, const kq_format *format, int size) {
+const kq_kernel *kq_find_row(const kq_device *device, const kq_kernel *wanted, int size) {
     for (size_t i = 0; i < device->kernel_count; i++) {
         const kq_kernel *row = &device->kernels[i];
-        if (row->op != op || row->format != format) continue;
+        if (row->op != wanted->op || row->format != wanted->format || row->byte_cache != wanted->byte_cache) continue;
         if (row->size_step && size % row->size_step) continue;
         if (!row->size_limit || size <= row->size_limit) return row;
     }
     return NULL;
+}
+
+const kq_kernel *kq_find_kernel(const kq_device *device, kq_op_kind op, const kq_format *format, int size) {
+    return kq_find_row(device, &(kq_kernel){op, format}, size);
 }

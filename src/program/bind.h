@@ -5,5 +5,9 @@
 
 const char *kq_op_name(kq_op_kind op);
 
-/* The first row that takes this op, format (NULL for an op without one) and size (see kq_kernel); NULL if none does. */
+/* The first row that has the op, format and cache of `wanted`, and takes this size (see kq_kernel); NULL if none does.
+ */
+const kq_kernel *kq_find_row(const kq_device *device, const kq_kernel *wanted, int size);
+
+/* The same for an op and a format, which is NULL for an op without one. */
 const kq_kernel *kq_find_kernel(const kq_device *device, kq_op_kind op, const kq_format *format, int size);

@@ -63,7 +63,7 @@ typedef struct {
     int32_t *bad_id;
 } kq_matmul_op;
 
-/* Causal grouped-query attention over a 16-bit fixed-point cache, with all that comes before it. */
+/* Causal grouped-query attention over a fixed-point cache, with all that comes before it. */
 typedef struct {
     const kq_value *query;       /* [heads][head_size]; if `gated`, each head's gate follows its query */
     const kq_value *key, *value; /* [kv_heads][head_size] */
@@ -77,7 +77,10 @@ typedef struct {
     float rope_gain;             /* multiplies sine and cosine */
     const kq_vector *balance;    /* [kv_heads][head_size] powers of two: they multiply queries and divide keys */
     float scale;                 /* of the logits, usually 1 / sqrt(head_size) */
+    bool byte_cache;             /* keys and values have 8 bits, not 16 */
 } kq_attention_op;
+
+static inline size_t kq_cached_code_bytes(const kq_attention_op *op) { return op->byte_cache ? 1 : 2; }
 
 enum { KQ_CONV_TAPS = 4 };
 

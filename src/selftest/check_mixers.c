@@ -136,7 +136,8 @@ static void check_attention_case(kq_suite *suite, const kq_kernel *kernel, const
                             .epsilon = 1e-6f,
                             .rope_adjacent = features & ADJACENT,
                             .rope_gain = features & PARTIAL ? 1.125f : 1,
-                            .scale = 1 / __builtin_sqrtf((float)size)};
+                            .scale = 1 / __builtin_sqrtf((float)size),
+                            .byte_cache = kernel->byte_cache};
     if (!(features & NO_ROPE)) op->rope_steps = kq_rig_vector(rig, features & PARTIAL ? size / 8 : size / 2, 0, 0);
     if (features & BALANCE) op->balance = kq_rig_vector(rig, with->kv_heads * size, 1, 0);
     if (features & NORMS) {

@@ -25,7 +25,7 @@ int kq_list_max(const int *list) {
 
 bool kq_kernel_takes(const kq_device *device, const kq_kernel *kernel, int size) {
     if (kernel->format && size % kernel->format->type.block_weights) return false;
-    return kq_find_kernel(device, kernel->op, kernel->format, size) == kernel;
+    return kq_find_row(device, kernel, size) == kernel;
 }
 
 bool kq_suite_wants(const kq_suite *suite, const char *check) {
@@ -43,8 +43,8 @@ void kq_suite_record(kq_suite *suite, const char *check, kq_status status, const
 void kq_trial_begin(kq_trial *trial, kq_suite *suite, const kq_kernel *kernel, int pool_tokens, int max_tokens,
                     const char *detail, ...) {
     *trial = (kq_trial){.suite = suite, .max_tokens = max_tokens};
-    snprintf(trial->subject, sizeof trial->subject, "%s%s%s", kq_op_name(kernel->op), kernel->format ? "/" : "",
-             kernel->format ? kernel->format->type.name : "");
+    const char *variant = kernel->format ? kernel->format->type.name : kernel->byte_cache ? "8-bit" : "";
+    snprintf(trial->subject, sizeof trial->subject, "%s%s%s", kq_op_name(kernel->op), *variant ? "/" : "", variant);
     va_list arguments;
     va_start(arguments, detail);
     vsnprintf(trial->detail, sizeof trial->detail, detail, arguments);

@@ -12,7 +12,8 @@ workbench open_workbench(const char *arguments, kq_device *device, kq_model_opti
     workbench bench = {synthetic_file(arguments), device ? device : cpu};
     if (!options.context) options.context = TEST_CONTEXT;
     assert_ok(kq_model_load(bench.file, bench.device, &options, &bench.model));
-    assert_ok(kq_model_load(bench.file, bench.device, &(kq_model_options){options.context}, &bench.plain));
+    const kq_model_options plain = {options.context, .cache_bits = options.cache_bits};
+    assert_ok(kq_model_load(bench.file, bench.device, &plain, &bench.plain));
     assert_ok(kq_generator_create(bench.model, NULL, &bench.generator));
     return bench;
 }

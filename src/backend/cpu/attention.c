@@ -13,7 +13,7 @@ enum {
 
 static size_t padded_size(const kq_attention_op *op) { return KQ_ROUND_UP((size_t)op->head_size, KQ_HEAD_STEP); }
 static size_t span_bytes(const kq_attention_op *op) {
-    return (padded_size(op) * sizeof(int16_t) + sizeof(float)) * 2 * KQ_SPAN;
+    return (padded_size(op) * kq_cached_code_bytes(op) + sizeof(float)) * 2 * KQ_SPAN;
 }
 
 size_t kq_cpu_attention_memory(const kq_attention_op *op, int context) {

@@ -9,7 +9,8 @@ static size_t part_room(const kq_limits *limits) {
 }
 
 static size_t memory_bytes(const kq_op *op, int context) {
-    return (size_t)op->attention.kv_heads * KQ_DIVIDE_UP(context, KQ_SPAN) * kq_span_bytes(op->attention.head_size);
+    const int span_bytes = kq_span_bytes(op->attention.head_size, (int)kq_cached_code_bytes(&op->attention));
+    return (size_t)op->attention.kv_heads * KQ_DIVIDE_UP(context, KQ_SPAN) * span_bytes;
 }
 
 static void carve(const kq_attention_op *op, const kq_limits *limits, kq_carving *carving, kq_attention_args *args) {
@@ -49,6 +50,8 @@ typedef struct {
     int blocks, shared_bytes;
 } choice;
 
+#define FOR_CACHE(args, name) ((args)->planes == 1 ? KQ_KERNEL_##name##_8 : KQ_KERNEL_##name##_16)
+
 /* Splits the positions only as far as it takes to fill the GPU. */
 static choice choose(const kq_gpu_queue *queue, kq_attention_args *args) {
     const kq_gpu *gpu = queue->gpu;
@@ -62,17 +65,26 @@ static choice choose(const kq_gpu_queue *queue, kq_attention_args *args) {
         large_tiles * groups >= gpu->multiprocessors * 2 / 3) {
         args->row_tiles = large_row_tiles;
         args->flag_count = 1 + large_tiles * KQ_ATTENTION_THREADS / KQ_WARP;
-        return (choice){KQ_KERNEL_hopper_attend, large_tiles * groups, gpu->shared_bytes};
+        return (choice){FOR_CACHE(args, hopper_attend), large_tiles * groups, gpu->shared_bytes};
     }
     const size_t room = part_room(queue->limits) / (size_t)batch->tokens;
     if (kq_is_decode(batch) || (tiles < gpu->multiprocessors / 2 && (size_t)spans <= room)) {
         args->part_spans = 1, args->row_parts = spans;
-        return (choice){KQ_KERNEL_attend_spans, (int)KQ_MIN((int64_t)tiles * spans, 2 * (int64_t)gpu->multiprocessors)};
+        return (choice){FOR_CACHE(args, attend_spans),
+                        (int)KQ_MIN((int64_t)tiles * spans, 2 * (int64_t)gpu->multiprocessors)};
     }
     if (groups == 1 || tiles >= 2 * gpu->multiprocessors || (size_t)groups > room)
-        return (choice){KQ_KERNEL_attend, tiles};
+        return (choice){FOR_CACHE(args, attend), tiles};
     args->part_spans = KQ_SPAN_GROUP / KQ_SPAN, args->row_parts = groups;
-    return (choice){KQ_KERNEL_attend, tiles * groups};
+    return (choice){FOR_CACHE(args, attend), tiles * groups};
+}
+
+static kq_status attend(kq_gpu_queue *queue, choice chosen, kq_attention_args *args) {
+    KQ_TRY(kq_gpu_launch(queue, chosen.kernel, chosen.blocks, KQ_ATTENTION_THREADS, chosen.shared_bytes, args));
+    if (!args->part_spans) return KQ_OK;
+    const int slices = args->tokens * args->kv_heads * args->sharing * (args->head_size / KQ_MERGE_CHANNELS);
+    const int warps = KQ_MIN(KQ_DIVIDE_UP(deepest(queue), KQ_SPAN_GROUP), KQ_MERGE_THREADS / KQ_WARP);
+    return kq_gpu_launch(queue, KQ_KERNEL_attention_merge, slices, warps * KQ_WARP, 0, args);
 }
 
 static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
@@ -97,6 +109,7 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
         .kv_heads = op->kv_heads,
         .sharing = op->heads / op->kv_heads,
         .head_size = op->head_size,
+        .planes = (int32_t)kq_cached_code_bytes(op),
         .context_spans = KQ_DIVIDE_UP(queue->limits->context, KQ_SPAN),
         .rope_pairs = op->rope_steps ? op->rope_steps->length : 0,
         .gated = op->gated,
@@ -106,11 +119,12 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
     const choice chosen = choose(queue, &args);
     KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_attention_prepare, args.tokens * args.kv_heads,
                          KQ_MIN((args.sharing + 2) * KQ_WARP, KQ_ATTENTION_THREADS), 0, &args));
-    KQ_TRY(kq_gpu_launch(queue, chosen.kernel, chosen.blocks, KQ_ATTENTION_THREADS, chosen.shared_bytes, &args));
-    if (!args.part_spans) return KQ_OK;
-    const int slices = args.tokens * op->heads * (op->head_size / KQ_MERGE_CHANNELS);
-    const int warps = KQ_MIN(KQ_DIVIDE_UP(deepest(queue), KQ_SPAN_GROUP), KQ_MERGE_THREADS / KQ_WARP);
-    return kq_gpu_launch(queue, KQ_KERNEL_attention_merge, slices, warps * KQ_WARP, 0, &args);
+    if (!op->byte_cache) return attend(queue, chosen, &args);
+    args.gated = false; /* the gate comes after the mixing */
+    KQ_TRY(attend(queue, chosen, &args));
+    args.gated = op->gated;
+    const int blocks = KQ_DIVIDE_UP(args.tokens * op->heads, KQ_ATTENTION_THREADS / KQ_WARP);
+    return kq_gpu_launch(queue, KQ_KERNEL_attention_mix, blocks, KQ_ATTENTION_THREADS, 0, &args);
 }
 
 const kq_gpu_op kq_gpu_attention = {launch, workspace_bytes, memory_bytes};

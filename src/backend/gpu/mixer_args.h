@@ -11,9 +11,12 @@
  *   | keys' high bytes | keys' low bytes | values' high bytes | values' low bytes | units |
  *
  * A plane is core matrices of 8 rows by 16 bytes. A key plane has a row for each position, a value plane for each
- * channel. */
+ * channel. A byte cache has the high planes alone. `planes` counts those of the keys. */
 KQ_INLINE int kq_plane_bytes(int head_size) { return KQ_SPAN * head_size; }
-KQ_INLINE int kq_span_bytes(int head_size) { return 4 * kq_plane_bytes(head_size) + 2 * KQ_SPAN * (int)sizeof(float); }
+KQ_INLINE int kq_units_at(int head_size, int planes) { return 2 * planes * kq_plane_bytes(head_size); }
+KQ_INLINE int kq_span_bytes(int head_size, int planes) {
+    return kq_units_at(head_size, planes) + 2 * KQ_SPAN * (int)sizeof(float);
+}
 
 /* What a part of a row's positions contributes. Its weighted values are to be multiplied by `unit`. */
 typedef struct __attribute__((aligned(16))) {
@@ -50,6 +53,7 @@ typedef struct {
     int32_t row_tiles;  /* of all runs, for one KV head */
     int32_t *flags;     /* for Hopper: a ticket, then the groups merged so far by each warp of a row tile */
     int32_t flag_count;
+    int32_t planes; /* of the cache */
 } kq_attention_args;
 
 enum {

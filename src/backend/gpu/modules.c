@@ -44,7 +44,7 @@ static int configure(const kq_driver *driver, void *function, bool cached, int s
 kq_status kq_gpu_load_modules(const kq_driver *driver, const kq_gpu_image *like, bool hopper, int shared_bytes,
                               kq_gpu_modules *modules) {
     void *module = NULL;
-    for (int i = 0; i < (hopper ? KQ_KERNEL_COUNT : KQ_KERNEL_hopper_attend); i++) {
+    for (int i = 0; i < (hopper ? KQ_KERNEL_COUNT : KQ_KERNEL_hopper_attend_8); i++) {
         if (i == 0 || strcmp(kernels[i].module, kernels[i - 1].module) != 0) {
             KQ_TRY(kq_driver_check(driver, driver->module_load(&module, find_code(like, kernels[i].module)),
                                    kernels[i].module));

@@ -1,10 +1,14 @@
 # The kernel modules, as "name:source[:definition]". modules.h lists the kernels in each.
 set(portable_modules split_1:split:KQ_GROUPS=1 split_4:split:KQ_GROUPS=4)
-foreach(name sweep floats matvec pack quantize attention_prepare attention attention_merge delta delta_run choose measure)
+foreach(name sweep floats matvec pack quantize attention_prepare attention_merge delta delta_run choose measure)
   list(APPEND portable_modules ${name}:${name})
 endforeach()
 
-set(hopper_modules hopper_attention:hopper_attention hopper_measure:hopper_measure)
+set(hopper_modules hopper_measure:hopper_measure)
+foreach(bits 8 16)
+  list(APPEND portable_modules attention_${bits}:attention:KQ_CACHE_BITS=${bits})
+  list(APPEND hopper_modules hopper_attention_${bits}:hopper_attention:KQ_CACHE_BITS=${bits})
+endforeach()
 foreach(format ${keepquant_formats})
   list(APPEND hopper_modules hopper_${format}:hopper_matmul:KQ_FORMAT=${format})
 endforeach()

@@ -16,8 +16,11 @@
     X(floats, floats_64, false)                    \
     X(sweep, sweep, true)                          \
     X(attention_prepare, attention_prepare, false) \
-    X(attention, attend_spans, false)              \
-    X(attention, attend, true)                     \
+    X(attention_prepare, attention_mix, false)     \
+    X(attention_8, attend_spans_8, false)          \
+    X(attention_8, attend_8, true)                 \
+    X(attention_16, attend_spans_16, false)        \
+    X(attention_16, attend_16, true)               \
     X(attention_merge, attention_merge, false)     \
     X(delta, delta_token, false)                   \
     X(delta, delta_convolve, false)                \
@@ -33,8 +36,9 @@
     X(measure, measure_reads, true)                \
     X(measure, measure_products, true)
 
-#define KQ_HOPPER_KERNELS(X)                  \
-    X(hopper_attention, hopper_attend, false) \
+#define KQ_HOPPER_KERNELS(X)                        \
+    X(hopper_attention_8, hopper_attend_8, false)   \
+    X(hopper_attention_16, hopper_attend_16, false) \
     X(hopper_measure, hopper_measure_products, false)
 
 enum { KQ_HOPPER_WIDTHS = 4 }; /* 16, 32, 64 and 128 tokens */

@@ -8,7 +8,7 @@
 
 typedef struct {
     float unit;
-    int16_t code[];
+    int16_t code[]; /* int8_t in a byte cache */
 } fixed_vector;
 
 typedef struct {
@@ -19,7 +19,9 @@ typedef struct {
 typedef enum { QUERY, KEY, VALUE } role;
 
 /* The cache of a slot is [position][kv_head][key, value]. */
-static size_t vector_bytes(const kq_attention_op *op) { return sizeof(float) + op->head_size * sizeof(int16_t); }
+static size_t vector_bytes(const kq_attention_op *op) {
+    return sizeof(float) + op->head_size * kq_cached_code_bytes(op);
+}
 
 size_t kq_ref_attention_memory(const kq_attention_op *op, int context) {
     return vector_bytes(op) * 2 * op->kv_heads * context;
@@ -27,6 +29,20 @@ size_t kq_ref_attention_memory(const kq_attention_op *op, int context) {
 
 static fixed_vector *cached(const kq_attention_op *op, uint8_t *cache, size_t position, int kv_head, role which) {
     return (fixed_vector *)(cache + ((position * op->kv_heads + kv_head) * 2 + (which == VALUE)) * vector_bytes(op));
+}
+
+static int cached_code(const kq_attention_op *op, const fixed_vector *vector, int channel) {
+    return op->byte_cache ? ((const int8_t *)vector->code)[channel] : vector->code[channel];
+}
+
+static void mix(float *x, int size) {
+    for (int apart = 1; apart < kq_mix_size(size); apart *= 2)
+        for (int c = 0; c < size; c++) {
+            if (c & apart) continue;
+            const float a = x[c], b = x[c + apart];
+            x[c] = a + b;
+            x[c + apart] = a - b;
+        }
 }
 
 static void rotate(const kq_attention_op *op, float *x, int position) {
@@ -55,12 +71,21 @@ static bool prepare(const kq_attention_op *op, role which, const float *source, 
             x[c] = which == QUERY ? x[c] * balance : x[c] / balance;
         }
     }
+    const bool bytes = op->byte_cache && which != QUERY;
+    if (op->byte_cache) mix(x, size);
+    for (int c = 0; bytes && c < size; c++) x[c] /= (float)kq_mix_size(size);
     const float squares = kq_ref_sum_of_squares(x, size);
     const bool finite = kq_is_finite(squares);
     if (!finite) memset(x, 0, sizeof x);
     for (int c = 0; c < size; c++) largest = kq_max(fabsf(x[c]), largest);
-    out->unit = which == VALUE ? kq_value_unit(largest) : kq_query_key_unit(largest, finite ? squares : 0);
-    for (int c = 0; c < size; c++) out->code[c] = (int16_t)rintf(x[c] / out->unit);
+    out->unit = bytes            ? kq_byte_unit(largest)
+                : which == VALUE ? kq_value_unit(largest)
+                                 : kq_query_key_unit(largest, finite ? squares : 0);
+    for (int c = 0; c < size; c++) {
+        const float code = rintf(x[c] / out->unit);
+        if (bytes) ((int8_t *)out->code)[c] = (int8_t)code;
+        else out->code[c] = (int16_t)code;
+    }
     return finite;
 }
 
@@ -77,7 +102,7 @@ static void add_span(const kq_attention_op *op, uint8_t *cache, int kv_head, con
     for (int j = 0; j < count; j++) {
         const fixed_vector *key = cached(op, cache, first + j, kv_head, KEY);
         int32_t dot = 0;
-        for (int c = 0; c < size; c++) dot += query[c] * key->code[c];
+        for (int c = 0; c < size; c++) dot += query[c] * cached_code(op, key, c);
         score[j] = (float)dot * key->unit;
         top = kq_max(score[j], top);
     }
@@ -97,7 +122,7 @@ static void add_span(const kq_attention_op *op, uint8_t *cache, int kv_head, con
     for (int j = 0; j < count; j++) {
         const int16_t code = (int16_t)kq_weight_code(weight[j], 1.0f / unit);
         const fixed_vector *value = cached(op, cache, first + j, kv_head, VALUE);
-        for (int c = 0; c < size; c++) dots[c] += code * value->code[c];
+        for (int c = 0; c < size; c++) dots[c] += code * cached_code(op, value, c);
     }
     float weighted[KQ_MAX_HEAD_SIZE];
     for (int c = 0; c < size; c++) weighted[c] = (float)dots[c];
@@ -132,10 +157,10 @@ static void run_kv_head(const kq_attention_op *op, uint8_t *cache, size_t token,
         sums total = {{KQ_NO_MAX, 0}};
         attend(op, cache, kv_head, queries->code, logit_unit, position + 1, &total);
         float *output = kq_ref_row(op->output, token) + (kv_head * shared + i) * size;
-        for (size_t c = 0; c < size; c++) {
+        for (size_t c = 0; c < size; c++)
             output[c] = kq_attention_finish(total.weighted[c], total.softmax.sum, logit_unit);
-            if (op->gated) output[c] *= kq_sigmoid(query[size + c]);
-        }
+        if (op->byte_cache) mix(output, op->head_size);
+        for (size_t c = 0; op->gated && c < size; c++) output[c] *= kq_sigmoid(query[size + c]);
     }
 }
 

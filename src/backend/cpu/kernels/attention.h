@@ -44,21 +44,22 @@ typedef kq_lane word_sum;
 typedef struct {
     const uint8_t *band, *rows;
     size_t band_width, row_bytes, words;
+    bool byte_band;
     kq_lane dots[WORD_TILE_ROWS][WORD_TILE_VECTORS];
 } word_tile;
 
-KQ_INLINE void multiply_word_rows(word_tile *tile, size_t rows) {
+KQ_INLINE void multiply_word_rows(word_tile *tile, size_t rows, bool byte_band) {
     word_sum dots[WORD_TILE_ROWS][WORD_TILE_VECTORS];
     UNROLLED (r, rows)
         UNROLLED (v, WORD_TILE_VECTORS) dots[r][v] = (word_sum){0};
-    const size_t row_bytes = tile->row_bytes;
+    const size_t row_bytes = tile->row_bytes, pair_bytes = byte_band ? 2 : 4, vector_bytes = LANES * pair_bytes;
     const uint8_t *band = tile->band;
     KQ_NO_UNROLL
-    for (size_t word = 0; word < tile->words; word++, band += tile->band_width * 4) {
+    for (size_t word = 0; word < tile->words; word++, band += tile->band_width * pair_bytes) {
         kq_lane cached[WORD_TILE_VECTORS];
         UNROLLED (v, WORD_TILE_VECTORS) {
-            cached[v] = load(band + v * LANE_BYTES);
-            if (v % (LINE / LANE_BYTES) == 0) fetch_near(band, FETCH_DISTANCE + v * LANE_BYTES);
+            cached[v] = byte_band ? load_byte_pairs(band + v * vector_bytes) : load(band + v * vector_bytes);
+            if (v * vector_bytes % LINE == 0) fetch_near(band, FETCH_DISTANCE + v * vector_bytes);
         }
         UNROLLED (r, rows) {
             const kq_lane pair = broadcast(tile->rows + r * row_bytes + word * 4);
@@ -69,15 +70,20 @@ KQ_INLINE void multiply_word_rows(word_tile *tile, size_t rows) {
         UNROLLED (v, WORD_TILE_VECTORS) tile->dots[r][v] = finish_word_sum(dots[r][v]);
 }
 
-OUT_OF_LINE void multiply_words(word_tile *tile, size_t rows) {
+KQ_INLINE void multiply_any_rows(word_tile *tile, size_t rows, bool byte_band) {
     switch (rows) {
-    case 1: multiply_word_rows(tile, 1); break;
-    case 2: multiply_word_rows(tile, 2); break;
-    case 3: multiply_word_rows(tile, 3); break;
-    case 4: multiply_word_rows(tile, 4); break;
-    case 5: multiply_word_rows(tile, 5); break;
-    default: multiply_word_rows(tile, WORD_TILE_ROWS); break;
+    case 1: multiply_word_rows(tile, 1, byte_band); break;
+    case 2: multiply_word_rows(tile, 2, byte_band); break;
+    case 3: multiply_word_rows(tile, 3, byte_band); break;
+    case 4: multiply_word_rows(tile, 4, byte_band); break;
+    case 5: multiply_word_rows(tile, 5, byte_band); break;
+    default: multiply_word_rows(tile, WORD_TILE_ROWS, byte_band); break;
     }
+}
+
+OUT_OF_LINE void multiply_words(word_tile *tile, size_t rows) {
+    if (tile->byte_band) multiply_any_rows(tile, rows, true);
+    else multiply_any_rows(tile, rows, false);
 }
 
 /* Even tiles, since a tile of few rows is slow. */
@@ -87,8 +93,9 @@ static void score_span(const query_block *q, cached_span span, size_t positions)
     const size_t size = q->job->size;
     word_tile tile;
     tile.row_bytes = size * sizeof(int16_t), tile.words = size / 2, tile.band_width = BAND;
+    tile.byte_band = q->job->op->byte_cache;
     for (size_t first = 0; first < positions; first += BAND) {
-        tile.band = span.keys + first * size * sizeof(int16_t);
+        tile.band = span.keys + first * size * kq_cached_code_bytes(q->job->op);
         for (size_t row = 0, rows; row < q->count; row += rows) {
             rows = word_tile_rows(q->count - row);
             tile.rows = (const uint8_t *)(q->job->queries + (q->first + row) * size);
@@ -185,9 +192,10 @@ static void sum_values(const query_block *q, cached_span span, size_t positions,
     attention_scratch *s = q->scratch;
     const size_t size = q->job->size;
     word_tile tile;
-    tile.row_bytes = sizeof *s->weights, tile.words = positions / 2;
+    tile.row_bytes = sizeof *s->weights, tile.words = positions / 2, tile.byte_band = q->job->op->byte_cache;
     for (size_t first = 0; first < size; first += BAND) {
-        tile.band = span.values + first * KQ_SPAN * sizeof(int16_t), tile.band_width = KQ_MIN(BAND, size - first);
+        tile.band = span.values + first * KQ_SPAN * kq_cached_code_bytes(q->job->op);
+        tile.band_width = KQ_MIN(BAND, size - first);
         for (size_t row = 0, rows; row < q->count; row += rows) {
             rows = word_tile_rows(q->count - row);
             tile.rows = (const uint8_t *)s->weights[row];
@@ -238,7 +246,7 @@ static void sum_group(const query_block *q, size_t first) {
         add_cached_span(q, span, false);
 }
 
-static void store_outputs(const query_block *q, const query_sums *sums) {
+static void store_outputs(const query_block *q, query_sums *sums) {
     const kq_attention_op *op = q->job->op;
     const size_t size = (size_t)op->head_size, heads = sharing_heads(op);
     for (size_t row = 0; row < q->count; row++) {
@@ -246,9 +254,12 @@ static void store_outputs(const query_block *q, const query_sums *sums) {
         const size_t head = q->kv_head * heads + (q->skipped + row) % heads;
         const kq_float_lane sum = KQ_SPLAT(sums->sum[row]), logit_unit = KQ_SPLAT(q->job->logit_units[q->first + row]);
         const float *gate = query_source(op, token, head) + size;
-        float *output = kq_row(op->output, token) + head * size;
+        float *output = kq_row(op->output, token) + head * size, *weighted = sums->weighted[row];
+        for (size_t c = 0; c < size; c += LANES)
+            store_floats(weighted + c, kq_attention_finish(load_floats(weighted + c), sum, logit_unit));
+        if (op->byte_cache) mix(weighted, size);
         for (size_t c = 0; c < size; c += LANES) {
-            kq_float_lane result = kq_attention_finish(load_floats(sums->weighted[row] + c), sum, logit_unit);
+            kq_float_lane result = load_floats(weighted + c);
             if (op->gated) result *= kq_sigmoid(load_some(gate + c, size - c));
             store_some(output + c, size - c, result);
         }

@@ -65,6 +65,7 @@ KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq
 
 KQ_INLINE kq_lane lane_numbers(void) { return (kq_lane){0, 1, 2, 3, 4, 5, 6, 7}; }
 KQ_INLINE kq_lane load_bytes(const void *from) { return (kq_lane)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }
+KQ_INLINE kq_lane load_byte_pairs(const void *from) { return (kq_lane)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 KQ_INLINE kq_lane load_halves(const void *from) { return (kq_lane)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 KQ_INLINE void store_halves(void *to, kq_lane x) { _mm_storeu_si128(to, low_halves(x)); }
 KQ_INLINE kq_float_lane load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }

@@ -46,6 +46,7 @@ KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq
 
 KQ_INLINE kq_lane lane_numbers(void) { return (kq_lane){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
 KQ_INLINE kq_lane load_bytes(const void *from) { return (kq_lane)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }
+KQ_INLINE kq_lane load_byte_pairs(const void *from) { return (kq_lane)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
 KQ_INLINE kq_lane load_halves(const void *from) { return (kq_lane)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 KQ_INLINE void store_bytes(void *to, kq_lane x) { _mm_storeu_si128(to, _mm512_cvtepi32_epi8((__m512i)x)); }
 KQ_INLINE void store_halves(void *to, kq_lane x) { _mm256_storeu_si256(to, _mm512_cvtepi32_epi16((__m512i)x)); }

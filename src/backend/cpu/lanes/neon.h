@@ -47,6 +47,7 @@ KQ_INLINE void store_bytes(void *to, kq_lane x) {
     __builtin_memcpy(to, &bytes, sizeof(uint32_t));
 }
 
+KQ_INLINE kq_lane load_byte_pairs(const void *from) { return (kq_lane)vmovl_s8(vld1_s8(from)); }
 KQ_INLINE kq_lane load_halves(const void *from) { return vmovl_u16((uint16x4_t)vld1_u8(from)); }
 KQ_INLINE void store_halves(void *to, kq_lane x) { vst1_u8(to, (uint8x8_t)vmovn_u32(x)); }
 KQ_INLINE kq_float_lane load_f16(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u8(vld1_u8(from))); }

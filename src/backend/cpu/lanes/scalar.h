@@ -52,6 +52,12 @@ KQ_INLINE kq_lane odds(kq_lane a, kq_lane b) { return (void)a, b; }
 KQ_INLINE kq_lane signed_max(kq_lane a, kq_lane b) { return (kq_signed_lane)a > (kq_signed_lane)b ? a : b; }
 KQ_INLINE kq_lane unsigned_max(kq_lane a, kq_lane b) { return a > b ? a : b; }
 
+/* 2 * LANES signed bytes, each extended to a half. */
+KQ_INLINE kq_lane load_byte_pairs(const void *from) {
+    const int8_t *bytes = from;
+    return (uint16_t)bytes[0] | (kq_lane)bytes[1] << 16;
+}
+
 /* Adds the products of each lane's two signed halves. */
 KQ_INLINE kq_lane add_word_products(kq_lane sum, kq_lane a, kq_lane b) {
     return sum + (kq_lane)((int16_t)a * (int16_t)b) + (kq_lane)((int16_t)(a >> 16) * (int16_t)(b >> 16));

@@ -1,8 +1,8 @@
 /* Attention on any tensor cores. A block takes a tile of rows through spans, with the cache going from memory straight
- * into registers. A 16-bit product is four byte products. */
+ * into registers. A product is a byte product for each pair of planes. It is compiled once for each KQ_CACHE_BITS. */
 #include "backend/gpu/kernels/cache.h"
 
-enum { ROWS = KQ_ATTENTION_ROWS, ROW_GROUPS = ROWS / 8, PART_CHANNELS = 2 };
+enum { PLANES = KQ_CACHE_BITS / 8, ROWS = KQ_ATTENTION_ROWS, ROW_GROUPS = ROWS / 8, PART_CHANNELS = 2 };
 
 typedef struct {
     int32_t scores[ROWS][KQ_SPAN + 8];
@@ -22,9 +22,9 @@ typedef struct {
     size_t first_row; /* in the workspace */
 } block_work;
 
-/* 16 rows by 64 columns of a high and a low plane: [plane][rows 0-7 or 8-15]. */
+/* 16 rows by 64 columns of the cache: [plane][rows 0-7 or 8-15]. */
 typedef struct {
-    kq_quad quad[2][2];
+    kq_quad quad[PLANES][2];
 } operand;
 
 /* What a lane has of the weighted values: [16 channels][8 rows][as kq_mma's c]. */
@@ -36,16 +36,16 @@ KQ_INLINE operand load_operand(const uint8_t *high, int plane_bytes, int first_r
     const uint8_t *at = high + kq_byte_at(first_row + kq_lane_id() / 4, first_column + kq_lane_id() % 4 * 16, width);
     operand loaded;
     KQ_UNROLL
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < 2 * PLANES; i++)
         loaded.quad[i / 2][i % 2] = kq_load_once(at + (i / 2 * plane_bytes + i % 2 * 8 * width));
     return loaded;
 }
 
-/* Adds to the sums of high x high, mixed and low x low products. */
+/* Adds to the sums of high x high, mixed and (with two planes) low x low products. */
 KQ_INLINE void multiply(int sums[3][4], const operand *a, kq_quad high, kq_quad low) {
     KQ_UNROLL
-    for (int i = 0; i < 8; i++) {
-        const int a_low = i % 2, b_low = i / 2 % 2, word = i / 4 * 2;
+    for (int i = 0; i < 4 * PLANES; i++) {
+        const int a_low = i % PLANES, b_low = i / PLANES % 2, word = i / (2 * PLANES) * 2;
         const kq_quad *rows = a->quad[a_low];
         const uint32_t a_words[4] = {rows[0].word[word], rows[1].word[word], rows[0].word[word + 1],
                                      rows[1].word[word + 1]};
@@ -54,7 +54,8 @@ KQ_INLINE void multiply(int sums[3][4], const operand *a, kq_quad high, kq_quad 
 }
 
 KQ_INLINE int join(int sums[3][4], int i) {
-    return (int)(((uint32_t)sums[0][i] << 16) + ((uint32_t)sums[1][i] << 8) + sums[2][i]);
+    const uint32_t upper = ((uint32_t)sums[0][i] << 8) + sums[1][i];
+    return (int)(PLANES == 1 ? upper : (upper << 8) + sums[2][i]);
 }
 
 /* A warp takes 16 positions. */
@@ -64,7 +65,7 @@ KQ_INLINE void load_keys(const block_work *work, const uint8_t *span, operand ke
     for (int k = 0; k < 4; k++)
         if (64 * k < size) keys[k] = load_operand(span, kq_plane_bytes(size), 16 * kq_warp_id(), 64 * k, size);
     work->shared->units[kq_thread() / KQ_SPAN][kq_thread() % KQ_SPAN] =
-        ((const float *)(span + (size_t)4 * kq_plane_bytes(size)))[kq_thread()];
+        ((const float *)(span + kq_units_at(size, PLANES)))[kq_thread()];
 }
 
 KQ_INLINE void score(const block_work *work, const operand keys[4]) {
@@ -90,7 +91,7 @@ KQ_INLINE void load_values(const block_work *work, const uint8_t *span, operand 
     KQ_UNROLL
     for (int i = 0; i < 4; i++)
         if (first_channel(i / 2) < size)
-            values[i] = load_operand(span + (size_t)2 * plane, plane, first_channel(i / 2), i % 2 * 64, KQ_SPAN);
+            values[i] = load_operand(span + (size_t)PLANES * plane, plane, first_channel(i / 2), i % 2 * 64, KQ_SPAN);
 }
 
 /* A warp turns rows w, 8 + w and so on from scores into weights. Rows past the tile's end are left as they are: they
@@ -206,7 +207,7 @@ KQ_INLINE int visible_spans(const block_work *work) {
 }
 
 /* For few rows: each span is a part, and the blocks share out as many as the batch has. */
-KQ_KERNEL(kq_attend_spans, kq_attention_args, KQ_ATTENTION_THREADS, 2) {
+KQ_KERNEL(KQ_JOIN(kq_attend_spans_, KQ_CACHE_BITS), kq_attention_args, KQ_ATTENTION_THREADS, 2) {
     KQ_SHARED block_memory shared;
     kq_release_next();
     const int tiles = args->row_tiles * args->kv_heads, items = tiles * (args->step->last_position / KQ_SPAN + 1);
@@ -214,18 +215,20 @@ KQ_KERNEL(kq_attend_spans, kq_attention_args, KQ_ATTENTION_THREADS, 2) {
         const block_work work = find_work(args, &shared, item % tiles);
         const int index = item / tiles;
         if (index >= visible_spans(&work)) continue;
-        const uint8_t *span = kq_span_at(args, work.tile.run.slot, work.kv_head, index);
-        operand cached[4];
+        const uint8_t *span = kq_span_at(args, PLANES, work.tile.run.slot, work.kv_head, index);
+        const int warp_bytes = kq_span_bytes(args->head_size, PLANES) / 8;
+        /* The registers hold two planes: keys and values together, or else the values take the keys' place. */
+        operand keys[8 / PLANES], *values = PLANES == 1 ? keys + 4 : keys;
         const bool growing = (index + 1) * KQ_SPAN > work.tile.run.position; /* older spans are not being written */
         if (item == kq_block() && (growing || items <= kq_blocks()) && kq_lane_id() == 0)
-            kq_prefetch(span + (size_t)kq_warp_id() * (kq_span_bytes(args->head_size) / 8),
-                        kq_span_bytes(args->head_size) / 8);
+            kq_prefetch(span + (size_t)kq_warp_id() * warp_bytes, warp_bytes);
         if (growing) kq_await_previous();
-        load_keys(&work, span, cached);
+        load_keys(&work, span, keys);
+        if (PLANES == 1) load_values(&work, span, values);
         kq_await_previous();
         const row_facts facts = load_row_facts(&work);
-        score(&work, cached);
-        load_values(&work, span, cached);
+        score(&work, keys);
+        if (PLANES == 2) load_values(&work, span, values);
         kq_sync_block();
         for (int row = own_row(0); row < work.tile.rows; row += 8) {
             const kq_attention_part part = weigh(&work, index, row, facts);
@@ -234,7 +237,7 @@ KQ_KERNEL(kq_attend_spans, kq_attention_args, KQ_ATTENTION_THREADS, 2) {
         kq_sync_block();
         EACH_RESULT(&work, part, row_group) {
             float dots[4];
-            apply_weights(&work, part ? cached + 2 : cached, row_group, dots);
+            apply_weights(&work, part ? values + 2 : values, row_group, dots);
             store_values(&work, index, part, row_group, dots);
         }
     }
@@ -244,7 +247,7 @@ KQ_KERNEL(kq_attend_spans, kq_attention_args, KQ_ATTENTION_THREADS, 2) {
 KQ_INLINE void add_group(const block_work *work, int first_span, int end_span, row_facts facts, weighted_values *sums) {
     kq_softmax softmax = {KQ_NO_MAX, 0}; /* lane i of a warp keeps row group i */
     for (int index = first_span; index < end_span; index++) {
-        const uint8_t *span = kq_span_at(work->args, work->tile.run.slot, work->kv_head, index);
+        const uint8_t *span = kq_span_at(work->args, PLANES, work->tile.run.slot, work->kv_head, index);
         operand cached[4];
         load_keys(work, span, cached);
         score(work, cached);
@@ -305,7 +308,7 @@ KQ_INLINE void finish_rows(const block_work *work, const weighted_values *totals
 }
 
 /* A block takes one group of spans as a part or, if the work is not split, all of them to the end. */
-KQ_KERNEL(kq_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
+KQ_KERNEL(KQ_JOIN(kq_attend_, KQ_CACHE_BITS), kq_attention_args, KQ_ATTENTION_THREADS, 1) {
     enum { GROUP_SPANS = KQ_SPAN_GROUP / KQ_SPAN };
     KQ_SHARED block_memory shared;
     kq_begin();

@@ -14,9 +14,9 @@ KQ_INLINE int kq_value_column(int position) {
     return (position & ~15) + (position & 6) * 2 + (position & 8) / 4 + (position & 1);
 }
 
-KQ_INLINE uint8_t *kq_span_at(const kq_attention_args *args, int slot, int kv_head, int span) {
+KQ_INLINE uint8_t *kq_span_at(const kq_attention_args *args, int planes, int slot, int kv_head, int span) {
     return args->cache + slot * args->slot_bytes +
-           ((size_t)kv_head * args->context_spans + span) * kq_span_bytes(args->head_size);
+           ((size_t)kv_head * args->context_spans + span) * kq_span_bytes(args->head_size, planes);
 }
 
 /* A row's index in the workspace. */
@@ -62,10 +62,14 @@ KQ_INLINE kq_row_ends kq_ends_of(const kq_attention_args *args, int kv_head, int
 
 KQ_INLINE float kq_gate_at(kq_row_ends ends, int channel) { return ends.gate ? ends.gate[channel] : 0; }
 
+KQ_INLINE float kq_gated(const kq_attention_args *args, float gate, float x) {
+    const float opening = kq_sigmoid(gate); /* computed either way, so that a loop of these has no branch */
+    return x * (args->gated ? opening : 1);
+}
+
 KQ_INLINE float kq_gated_output(const kq_attention_args *args, float gate, float weighted, float sum,
                                 float logit_unit) {
-    const float opening = kq_sigmoid(gate); /* computed either way, so that a loop of these has no branch */
-    return kq_attention_finish(weighted, sum, logit_unit) * (args->gated ? opening : 1);
+    return kq_gated(args, gate, kq_attention_finish(weighted, sum, logit_unit));
 }
 
 /* The low 16 bits of four words, as a word of high bytes and a word of low bytes. */

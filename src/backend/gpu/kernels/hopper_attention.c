@@ -1,6 +1,6 @@
 /* Attention for many rows of 256 channels on Hopper. A block takes 128 rows through one group of spans, and then merges
- * its sums into the output, after the block that took the group before. The four byte products of a 16-bit product
- * share one accumulator, highest first, with a shift between them. */
+ * its sums into the output, after the block that took the group before. The byte products of all pairs of planes
+ * share one accumulator, highest first, with a shift between them. It is compiled once for each KQ_CACHE_BITS. */
 #include "backend/gpu/kernels/cache.h"
 #include "backend/gpu/kernels/hopper.h"
 
@@ -8,9 +8,12 @@ enum {
     SIZE = KQ_HOPPER_HEAD_SIZE,
     ROWS = KQ_HOPPER_ATTENTION_ROWS,
     WARPS = KQ_ATTENTION_THREADS / KQ_WARP,
-    PIECE =
-        KQ_SPAN * SIZE, /* a span arrives in four: each key plane, and each half of the channels of both value planes */
-    SLOTS = 5,
+    PLANES = KQ_CACHE_BITS / 8,
+    PRODUCTS = 2 * PLANES,
+    /* A span arrives in pieces: each key plane, and then the one value plane, or each half of the channels of two. */
+    PIECE = KQ_SPAN * SIZE,
+    PIECES = 2 * PLANES,
+    SLOTS = PIECES + 1, /* with more, a span's units would land on those of the span two before, still in use */
     SUMS = KQ_SPAN / 2, /* that a lane has of one product */
 };
 
@@ -29,14 +32,14 @@ typedef struct {
 } feed;
 
 KQ_INLINE void fetch(const feed *from, int piece) {
-    if (piece >= 4 * from->spans) return;
-    const uint8_t *span = from->first_span + (size_t)(piece / 4) * kq_span_bytes(SIZE);
-    const int kind = piece % 4, first = kind < 2 ? kind * PIECE : (kind + 2) * (PIECE / 2);
+    if (piece >= PIECES * from->spans) return;
+    const uint8_t *span = from->first_span + (size_t)(piece / PIECES) * kq_span_bytes(SIZE, PLANES);
+    const int kind = piece % PIECES, first = kind < 2 ? kind * PIECE : (kind + 2) * (PIECE / 2);
     kq_barrier *barrier = from->shared->filled + piece % SLOTS;
     uint8_t *slot = from->shared->slots[piece % SLOTS];
     kq_copy_start(barrier, slot, span + first, PIECE / 2, false);
     kq_copy_start(barrier, slot + PIECE / 2, span + first + (kind < 2 ? PIECE / 2 : PIECE), PIECE / 2, false);
-    kq_copy_start(barrier, from->shared->units[piece / 4 % 2], span + (size_t)4 * PIECE,
+    kq_copy_start(barrier, from->shared->units[piece / PIECES % 2], span + kq_units_at(SIZE, PLANES),
                   kind ? 0 : (int)sizeof *from->shared->units, false);
 }
 
@@ -52,26 +55,28 @@ KQ_INLINE void release(const feed *from, unsigned piece) {
     if (kq_shuffle_int(before, 0) % WARPS == WARPS - 1) fetch(from, (int)piece + SLOTS);
 }
 
-KQ_INLINE void end_products(int *sums, bool shift) {
+/* The middle two of four products have the same weight, and are one batch. */
+KQ_INLINE void end_product(int *sums, int product) {
+    if (PRODUCTS == 4 && product == 1) return;
     kq_wgmma_commit();
     kq_wgmma_wait(0);
     kq_pin(sums, SUMS);
-    if (!shift) return;
+    if (product == PRODUCTS - 1) return;
     KQ_UNROLL
     for (int i = 0; i < SUMS; i++) sums[i] = (int)((uint32_t)sums[i] << 8);
     kq_pin(sums, SUMS);
 }
 
-KQ_INLINE void score(uint32_t queries, const uint32_t keys[2], int *sums) {
+KQ_INLINE void score(uint32_t queries, const uint32_t keys[PLANES], int *sums) {
     KQ_UNROLL
-    for (int product = 0; product < 4; product++) {
+    for (int product = 0; product < PRODUCTS; product++) {
         const int query_low = product % 2, key_low = product / 2;
         if (product != 2) kq_wgmma_begin();
         KQ_UNROLL
         for (int k = 0; k < SIZE / 32; k++)
             kq_wgmma_shared(sums, kq_operand(queries + query_low * PIECE, 8 * SIZE, k), !query_low,
                             kq_operand(keys[key_low], 8 * SIZE, k), !key_low, product || k);
-        if (product != 1) end_products(sums, product < 3);
+        end_product(sums, product);
     }
 }
 
@@ -81,14 +86,14 @@ typedef struct {
 
 KQ_INLINE void apply_weights(const weight_operands *weights, uint32_t values, int *sums) {
     KQ_UNROLL
-    for (int product = 0; product < 4; product++) {
+    for (int product = 0; product < PRODUCTS; product++) {
         const int weight_low = product % 2, value_low = product / 2;
         if (product != 2) kq_wgmma_begin();
         KQ_UNROLL
         for (size_t k = 0; k < KQ_SPAN / 32; k++)
             kq_wgmma(sums, 128, weights->word[weight_low] + 4 * k, false,
                      kq_operand(values + value_low * (PIECE / 2), 8 * KQ_SPAN, (int)k), !value_low, product || k);
-        if (product != 1) end_products(sums, product < 3);
+        end_product(sums, product);
     }
 }
 
@@ -176,7 +181,7 @@ KQ_INLINE void merge_row(const kq_attention_args *args, kq_row_ends ends, kq_att
     kept->max = total.max, kept->sum = total.sum;
 }
 
-KQ_KERNEL(kq_hopper_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
+KQ_KERNEL(KQ_JOIN(kq_hopper_attend_, KQ_CACHE_BITS), kq_attention_args, KQ_ATTENTION_THREADS, 1) {
     block_memory *shared = (block_memory *)kq_shared();
     if (kq_thread() < SLOTS) kq_copy_barrier_init(shared->filled + kq_thread(), 3), shared->released[kq_thread()] = 0;
     kq_await_previous();
@@ -186,7 +191,7 @@ KQ_KERNEL(kq_hopper_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
     const kq_row_tile tile = kq_find_row_tile(args, index / args->kv_heads, ROWS);
     const int start = group * KQ_SPAN_GROUP, visible = kq_visible(args, &tile, ROWS) - start;
     if (visible <= 0) return;
-    const feed from = {shared, kq_span_at(args, tile.run.slot, kv_head, start / KQ_SPAN),
+    const feed from = {shared, kq_span_at(args, PLANES, tile.run.slot, kv_head, start / KQ_SPAN),
                        KQ_DIVIDE_UP(KQ_MIN(visible, KQ_SPAN_GROUP), KQ_SPAN)};
     if (warp < SLOTS) fetch(&from, warp);
     const size_t first_row = kq_row_index(args, kv_head, tile.run.first, tile.first);
@@ -200,9 +205,12 @@ KQ_KERNEL(kq_hopper_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
     float weighted[2 * SUMS] = {0};
     for (int span = 0; span < from.spans; span++) {
         int sums[SUMS];
-        const uint32_t keys[2] = {acquire(&from, 4 * span), acquire(&from, 4 * span + 1)};
+        uint32_t keys[PLANES];
+        KQ_UNROLL
+        for (int plane = 0; plane < PLANES; plane++) keys[plane] = acquire(&from, PIECES * span + plane);
         score(queries, keys, sums);
-        release(&from, 4 * span), release(&from, 4 * span + 1);
+        KQ_UNROLL
+        for (int plane = 0; plane < PLANES; plane++) release(&from, PIECES * span + plane);
 
         weight_operands weights;
         kq_attention_part parts[2];
@@ -229,8 +237,9 @@ KQ_KERNEL(kq_hopper_attend, kq_attention_args, KQ_ATTENTION_THREADS, 1) {
 
         KQ_UNROLL
         for (int half = 0; half < 2; half++) {
-            apply_weights(&weights, acquire(&from, 4 * span + 2 + half), sums);
-            release(&from, 4 * span + 2 + half);
+            const int piece = PIECES * span + PLANES + (PLANES == 2 ? half : 0);
+            apply_weights(&weights, acquire(&from, piece) + (PLANES == 2 ? 0 : half * (PIECE / 2)), sums);
+            if (PLANES == 2 || half) release(&from, piece);
             KQ_UNROLL
             for (int i = 0; i < SUMS; i++)
                 weighted[half * SUMS + i] = kq_fma((float)sums[i], factors[i / 2 % 2].part, weighted[half * SUMS + i]);
