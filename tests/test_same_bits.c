@@ -187,6 +187,7 @@ int main(void) {
         ARCHITECTURE("qwen35 --key-heads 2 --value-heads 4"),
         ARCHITECTURE("qwen35 --key-heads 2 --value-heads 6 --layers 2 --attention-interval 2 --head-size 256"),
         ARCHITECTURE("qwen35moe"),
+        ARCHITECTURE("qwen35moe --mix cycle --layers 4 --expert-ffn 768 --shared-ffn 512 --experts-used 7"),
         cmocka_unit_test(test_expanded),
         cmocka_unit_test(test_byte_cache),
         cmocka_unit_test(test_batch_sizes_and_threads),

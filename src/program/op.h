@@ -141,6 +141,9 @@ typedef struct {
         kq_combine_op combine;
         kq_pick_op pick;
     };
+    /* On the first of the ops that end a mixture of experts, their number: the shared expert's down product if there is
+     * one, the routed experts', and the combine. Nothing else reads those products, so the ops may run as one. */
+    int mixture_ops;
     /* What attention and the delta rule remember: `memory_stride` bytes for each slot. It starts with any contents. */
     void *memory;
     size_t memory_stride;

@@ -51,7 +51,7 @@ static bool uses_family(const kq_matmul_op *op, int family) {
     return false;
 }
 
-static kq_gpu_input describe_input(const kq_matmul_op *op, int rows) {
+kq_gpu_input kq_gpu_input_of(const kq_matmul_op *op, int rows) {
     const kq_value *input = op->input;
     const int columns = op->products[0].weight->columns;
     return (kq_gpu_input){
@@ -75,7 +75,7 @@ static kq_quantize_args lay_out(const kq_gpu *gpu, const kq_matmul_op *op, int t
     const int slots = op->expert_ids ? op->slots : 1, divisor = op->input_per_slot ? 1 : slots, rows = tokens * slots;
     const int experts = op->products[0].weight->experts;
     kq_quantize_args args = {
-        .input = describe_input(op, rows / divisor),
+        .input = kq_gpu_input_of(op, rows / divisor),
         .routing = {.bad_id = op->bad_id,
                     .slots = slots,
                     .experts = experts,
@@ -110,11 +110,10 @@ static size_t workspace_bytes(const kq_gpu *gpu, const kq_op *op, const kq_limit
     return carving.used;
 }
 
-/* Until the launch divides them among its blocks, the ranges' sizes are whole. Routed weights are not known yet. */
-static void find_upcoming(const kq_gpu_queue *queue, const kq_op *op, kq_gpu_prefetch upcoming[2]) {
+void kq_find_upcoming(const kq_gpu_queue *queue, const kq_op *op, kq_gpu_prefetch upcoming[2]) {
     do op++;
     while (op < queue->end && op->kind != KQ_OP_MATMUL);
-    if (op == queue->end || op->matmul.expert_ids) return;
+    if (op == queue->end || op->matmul.expert_ids || op->mixture_ops) return;
     const kq_product *first = op->matmul.products;
     const kq_weight *weights[2] = {first->weight, first->gate};
     if (!first->gate && op->matmul.product_count > 1) weights[1] = first[1].weight;
@@ -165,7 +164,7 @@ static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
         if (row_by_row || !handover || !kq_hopper_take(gpu, &plan, product, &quantize.routing))
             kq_gpu_add_product(&args, product);
 
-    if (!plan.count) find_upcoming(queue, whole, args.upcoming);
+    if (!plan.count) kq_find_upcoming(queue, whole, args.upcoming);
     kq_matvec_launch matvec;
     if (row_by_row && kq_gpu_plan_matvec(gpu, &args, &matvec))
         return kq_gpu_launch_matvec(queue, &matvec, args.upcoming);

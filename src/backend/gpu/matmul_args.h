@@ -1,6 +1,7 @@
 /* The arguments of the kernels that pack, embed, quantize and multiply. */
 #pragma once
 
+#include "backend/gpu/choose_args.h"
 #include "backend/gpu/layout.h"
 #include "backend/gpu/step.h"
 
@@ -125,6 +126,25 @@ typedef struct {
 
     kq_matvec_share shares[KQ_GPU_PRODUCTS];
 } kq_matvec_args;
+
+typedef struct {
+    kq_gpu_matrix matrix;
+    kq_gpu_input input;
+} kq_mixture_part;
+
+/* Few enough to share a multiprocessor's registers with the one-token kernel. */
+enum { KQ_MIXTURE_THREADS = 18 * KQ_WARP };
+
+typedef struct {
+    kq_mixture_part parts[2]; /* the routed experts, the shared one */
+    kq_combine_args combine;
+    kq_gpu_rows ids;
+    kq_gpu_codebooks codebooks;
+    kq_gpu_prefetch upcoming[2];
+    int32_t tiles, items;
+    int32_t records_at, ring_at, ring_depth, slot_bytes, terms_at, area_bytes;
+    bool awaits_routing;
+} kq_mixture_args;
 
 /* For the split and sweep kernels. */
 typedef struct {

@@ -6,6 +6,15 @@
 
 int kq_gpu_format_index(const kq_format *format);
 kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight);
+kq_gpu_input kq_gpu_input_of(const kq_matmul_op *op, int rows);
+kq_combine_args kq_combine_args_of(const kq_combine_op *op, int tokens);
+
+/* Widens the range to hold this weight's codebook. The weight may be NULL. */
+void kq_add_codebook(kq_gpu_codebooks *used, const kq_weight *weight);
+
+/* The start of the next weights after `op`. The sizes are whole, and zero for routed weights, which are not known yet.
+ */
+void kq_find_upcoming(const kq_gpu_queue *queue, const kq_op *op, kq_gpu_prefetch upcoming[2]);
 
 /* `whole` has each range's whole size. */
 static inline void kq_divide_prefetch(const kq_gpu_prefetch whole[2], int blocks, kq_gpu_prefetch divided[2]) {
@@ -28,6 +37,11 @@ static inline int kq_codebooks_end(kq_gpu_codebooks codebooks) {
 
 /* ---- matvec.c: one token ---- */
 
+enum { KQ_TERM_BYTES = KQ_TILE_ROWS * sizeof(float) };
+
+/* A matvec lets its successor start only once all before it have ended, the routing among them. */
+static inline bool kq_awaits_routing(const kq_gpu_queue *queue) { return queue->previous != KQ_KERNEL_matvec; }
+
 typedef struct {
     kq_matvec_args args;
     int blocks, warps, shared_bytes;
@@ -36,6 +50,16 @@ typedef struct {
 /* False if the kernel cannot take these products; the kernels for several tokens then can. */
 bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matvec_launch *launch);
 kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, const kq_gpu_prefetch upcoming[2]);
+
+/* ---- mixture.c: the end of a mixture of experts ---- */
+
+typedef struct {
+    kq_mixture_args args;
+    int blocks, warps, shared_bytes;
+} kq_mixture_launch;
+
+/* False unless the ops from `first` on end a mixture that the kernel takes. */
+bool kq_gpu_plan_mixture(const kq_gpu_queue *queue, const kq_op *first, kq_mixture_launch *launch);
 
 /* ---- warp_matmul.c: several tokens, with a tile to a warp ---- */
 

@@ -3,7 +3,7 @@
 
 #include "backend/gpu/matrices.h"
 
-enum { MOST_WARPS = KQ_SPLIT_THREADS / KQ_WARP, TERM_BYTES = KQ_TILE_ROWS * sizeof(float), MOST_DEPTH = 3 };
+enum { MOST_WARPS = KQ_SPLIT_THREADS / KQ_WARP, MOST_DEPTH = 3 };
 
 static int count_tiles(const kq_gpu_product *product) { return KQ_DIVIDE_UP(product->rows, KQ_TILE_ROWS); }
 
@@ -59,7 +59,7 @@ static int plan_share(const kq_gpu *gpu, const kq_matvec_args *args, kq_matvec_s
             (int64_t)(share->tile_advance + wraps) * share->blocks * side[i / 2].tile_bytes +
             (int64_t)(share->step_advance - wraps * steps) * side[i / 2].step_bytes;
     }
-    share->area_bytes = steps * KQ_MAX(side[0].step_terms, side[1].step_terms) * TERM_BYTES;
+    share->area_bytes = steps * KQ_MAX(side[0].step_terms, side[1].step_terms) * KQ_TERM_BYTES;
     const int unit_bytes = share->area_bytes << share->paired, wanted_tiles = KQ_MIN(share->block_tiles, 2 * team);
     share->slot_bytes = side->family == KQ_FAMILY_FLOAT ? 0 : KQ_MAX(side[0].step_bytes, side[1].step_bytes);
     const int ring_room = room - KQ_MAX(KQ_MIN(wanted_tiles * unit_bytes, room / 4), unit_bytes);
@@ -109,7 +109,6 @@ kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, co
     const kq_matvec_share *first = args->shares;
     if (first->ring_depth * launch->warps * 3 / 2 >= (first->block_tiles * args->input.steps) << first->paired)
         kq_divide_prefetch(upcoming, launch->blocks, args->upcoming);
-    /* A matvec lets its successor start only once all before it have ended, the routing among them. */
-    args->awaits_routing = queue->previous != KQ_KERNEL_matvec;
+    args->awaits_routing = kq_awaits_routing(queue);
     return kq_gpu_launch(queue, KQ_KERNEL_matvec, launch->blocks, launch->warps * KQ_WARP, launch->shared_bytes, args);
 }

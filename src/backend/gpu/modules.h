@@ -10,6 +10,7 @@
     X(pack, embed, false)                          \
     X(quantize, quantize, false)                   \
     X(matvec, matvec, false)                       \
+    X(mixture, mixture, false)                     \
     X(split_1, split_1, false)                     \
     X(split_4, split_4, false)                     \
     X(floats, floats_32, false)                    \

@@ -2,9 +2,8 @@
 
 #include <stdlib.h>
 
-#include "backend/gpu/matmul_args.h"
+#include "backend/gpu/matrices.h"
 #include "backend/gpu/mixer_args.h"
-#include "backend/gpu/queue.h"
 
 enum { MOST_COLUMNS = KQ_MAX_STEPS * KQ_STEP, MOST_GRAPHS = 64 };
 
@@ -70,8 +69,13 @@ static kq_status launch_ops(kq_gpu *gpu, const kq_schedule *schedule, int first,
     kq_status status = KQ_OK;
     gpu->in_step = true;
     for (const kq_op *op = schedule->ops + first; op < queue.end && status == KQ_OK; op++) {
+        kq_mixture_launch mixture;
+        const bool as_one = kq_gpu_plan_mixture(&queue, op, &mixture);
+        if (as_one) op += op->mixture_ops - 1;
         if (schedule->timeline) queue.stamp = (uint64_t *)gpu->staging + (op - schedule->ops);
-        status = entry_of(op)->launch(&queue, op);
+        status = as_one ? kq_gpu_launch(&queue, KQ_KERNEL_mixture, mixture.blocks, mixture.warps * KQ_WARP,
+                                        mixture.shared_bytes, &mixture.args)
+                        : entry_of(op)->launch(&queue, op);
     }
     gpu->in_step = false;
     return status;
@@ -127,7 +131,7 @@ static void describe_step(const kq_batch *batch, prepared *own) {
 }
 
 /* Runs the batch as a graph, so that launching takes no time, with each op's kernels noting when they end. The first op
- * has no op before it, and counts as zero. */
+ * has no op before it, and counts as zero. Of ops that run as one, the last has all the time. */
 static kq_status time_ops(kq_gpu *gpu, const kq_schedule *schedule, int first, const kq_batch *batch, uint64_t *ends) {
     const size_t size = schedule->op_count * sizeof *ends;
     void *replay = NULL;
@@ -136,8 +140,10 @@ static kq_status time_ops(kq_gpu *gpu, const kq_schedule *schedule, int first, c
     if (status == KQ_OK) status = KQ_DRIVE(gpu, replay_launch, replay, gpu->stream);
     if (status == KQ_OK) status = kq_gpu_read(&gpu->base, ends, gpu->staging, size);
     if (replay) gpu->driver.replay_destroy(replay);
-    for (int i = 0; i < schedule->op_count; i++)
-        schedule->timeline[i] = i > first && ends[i] > ends[i - 1] ? 1e-9 * (double)(ends[i] - ends[i - 1]) : 0;
+    for (int i = 0; i < schedule->op_count; i++) {
+        if (i > first) ends[i] = KQ_MAX(ends[i], ends[i - 1]);
+        schedule->timeline[i] = i > first ? 1e-9 * (double)(ends[i] - ends[i - 1]) : 0;
+    }
     return status;
 }
 

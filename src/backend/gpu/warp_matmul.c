@@ -16,10 +16,9 @@ enum {
         for (const kq_gpu_matrix *(matrix) = &(args)->products[index_ / 2].side[index_ % 2]; \
              (matrix) && (matrix)->data; (matrix) = NULL)
 
-static void add_codebook(kq_matmul_args *args, const kq_weight *weight) {
+void kq_add_codebook(kq_gpu_codebooks *used, const kq_weight *weight) {
     if (!weight || !weight->format->codebook_entries) return;
     const int first = weight->format->codebook_first, end = first + weight->format->codebook_entries;
-    kq_gpu_codebooks *used = &args->codebooks;
     if (!used->words) used->first = first;
     const int last_end = KQ_MAX(end, used->first + used->words);
     used->first = KQ_MIN(first, used->first);
@@ -40,8 +39,8 @@ void kq_gpu_add_product(kq_matmul_args *args, const kq_product *product) {
         if (added->side[side].family != KQ_FAMILY_FLOAT)
             args->slot_bytes = KQ_MAX(args->slot_bytes, added->side[side].step_bytes);
     for (int later = args->product_count; later < KQ_GPU_PRODUCTS; later++) args->products[later].first_unit = INT_MAX;
-    add_codebook(args, product->weight);
-    add_codebook(args, product->gate);
+    kq_add_codebook(&args->codebooks, product->weight);
+    kq_add_codebook(&args->codebooks, product->gate);
 }
 
 static const kq_gpu_matrix *largest_matrix(const kq_matmul_args *args) {

@@ -163,8 +163,7 @@ typedef struct {
     int wanted;
     uint8_t *records[KQ_FAMILIES], *sheets[KQ_FAMILIES];
     bool f16_sums;
-    const int32_t *places;
-    int place_count;
+    int place, place_count; /* lane i has the row's place i */
 } kq_activation_forms;
 
 KQ_INLINE void kq_store_forms(const kq_activation_forms *forms, int steps, int row, int step, const kq_eight *x) {
@@ -180,7 +179,7 @@ KQ_INLINE void kq_store_forms(const kq_activation_forms *forms, int steps, int r
                             forms->f16_sums);
         if (!(forms->wanted & KQ_SHEET_FORM(family))) continue;
         for (int copy = 0; copy < (placed ? forms->place_count : 1); copy++) {
-            const unsigned place = placed ? forms->places[copy] : row;
+            const unsigned place = placed ? kq_shuffle_int(forms->place, copy) : row;
             kq_store_in_sheet(forms->sheets[family] + ((size_t)(place / KQ_SHEET_ROWS) * steps + step) * KQ_SHEET_BYTES,
                               (int)(place % KQ_SHEET_ROWS), &quantized, family);
         }

@@ -119,12 +119,9 @@ KQ_INLINE void multiply_step(kq_family family, const kq_codec *codec, kq_element
     const int slot = staged ? kq_ring_read(&work->ring) : 0;
     const uint8_t *weights =
         staged && KQ_STAGES(work->ring.depth) ? kq_ring_slot(&work->ring, slot) : work->next.weights;
-    if (family == KQ_FAMILY_WIDE)
-        kq_wide_vector_step(codec, weights, kq_staged_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES),
-                            record, terms);
-    else if (family == KQ_FAMILY_NARROW && KQ_STAGES(work->ring.depth)) /* a slot is whole even if its step is not */
-        kq_narrow_column_step(codec, weights, slabs, record, terms);
-    else if (family == KQ_FAMILY_NARROW) kq_narrow_vector_step(codec, weights, slabs, record, terms);
+    if (staged)
+        kq_vector_step(codec, KQ_STAGES(work->ring.depth), weights,
+                       kq_staged_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES), slabs, record, terms);
     else kq_float_vector_step(element, weights, slabs, record, terms);
     fetch(work, slot, staged,
           family == KQ_FAMILY_WIDE ? kq_tile_bytes(&codec->format, KQ_STEP)
@@ -132,9 +129,9 @@ KQ_INLINE void multiply_step(kq_family family, const kq_codec *codec, kq_element
     advance(work, &work->next);
 }
 
-/* A sum is never -0, so adding zero for a missing term or bias changes nothing. */
+/* A sum is never -0, so adding zero for a missing bias changes nothing. */
 KQ_INLINE void finish(kq_family family, const block_work *work, float bias, float old) {
-    enum { AT_ONCE = 8, MANY = 32 };
+    enum { MANY = 32 };
     const kq_gpu_product *product = &work->share->product;
     float sum = 0;
     int first = 0;
@@ -143,14 +140,7 @@ KQ_INLINE void finish(kq_family family, const block_work *work, float bias, floa
         KQ_UNROLL
         for (int i = 0; i < MANY; i++) sum += work->area[(size_t)(first + i) * KQ_TILE_ROWS];
     }
-    if (family == KQ_FAMILY_WIDE || first < work->terms) {
-        KQ_NO_UNROLL
-        do {
-            KQ_UNROLL
-            for (int i = 0; i < AT_ONCE; i++)
-                sum += first + i < work->terms ? work->area[(size_t)(first + i) * KQ_TILE_ROWS] : 0;
-        } while ((first += AT_ONCE) < work->terms);
-    }
+    if (family == KQ_FAMILY_WIDE || first < work->terms) sum = kq_add_terms(work->area, first, work->terms, sum);
     float result = sum + bias;
     if (work->share->paired) result = kq_silu(kq_swap_float(sum, KQ_TILE_ROWS)) * result;
     result = product->add ? old + result : result;
@@ -163,7 +153,7 @@ KQ_INLINE void multiply(kq_family family, const kq_codec *codec, kq_element elem
     const kq_gpu_product *product = &work->share->product;
 
     uint8_t *records = kq_shared() + args->records_at;
-    const kq_activation_forms forms = {KQ_RECORD_FORM(family), {records, records, records}, {NULL}, false, NULL, 0};
+    const kq_activation_forms forms = {KQ_RECORD_FORM(family), {records, records, records}, {NULL}, false, 0, 0};
     kq_await_previous();
     kq_release_next();
     kq_quantize_row(&args->input, &work->input, 0, &forms, (float *)(kq_shared() + args->squares_at), work->norm);

@@ -55,13 +55,14 @@ KQ_INLINE void quantize_row(const kq_quantize_args *args, bool plain, int wanted
     const int row = kq_block() - 1, copies = args->routing.input_divisor;
     const kq_first_steps norm = kq_first_norm(input, plain);
     const kq_row_work work = kq_row_work_of(input, row, plain);
-    const kq_activation_forms forms = {wanted,
-                                       {args->records[0], args->records[1], args->records[2]},
-                                       {args->sheets[0], args->sheets[1], NULL},
-                                       true,
-                                       wanted & KQ_PLACED_FORM ? args->routing.places + (size_t)row * copies : NULL,
-                                       copies};
     kq_begin();
+    const kq_activation_forms forms = {
+        wanted,
+        {args->records[0], args->records[1], args->records[2]},
+        {args->sheets[0], args->sheets[1], NULL},
+        true,
+        wanted & KQ_PLACED_FORM ? args->routing.places[(size_t)row * copies + KQ_MIN(kq_lane_id(), copies - 1)] : 0,
+        copies};
     kq_quantize_row(input, &work, row, &forms, squares, norm);
 }
 
@@ -73,6 +74,7 @@ KQ_KERNEL(kq_quantize, kq_quantize_args, KQ_QUANTIZE_THREADS, 1) {
         if (!args->input.plain) quantize_row(args, false, args->forms, squares);
         else if (args->forms == RECORDS) quantize_row(args, true, RECORDS, squares);
         else if (args->forms == SHEETS) quantize_row(args, true, SHEETS, squares);
+        else if (args->forms == (SHEETS | KQ_PLACED_FORM)) quantize_row(args, true, SHEETS | KQ_PLACED_FORM, squares);
         else quantize_row(args, true, args->forms, squares);
         return;
     }

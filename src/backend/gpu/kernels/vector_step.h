@@ -123,6 +123,25 @@ KQ_INLINE void kq_narrow_column_step(const kq_codec *codec, const uint8_t *step,
     }
 }
 
+/* Weights that are `staged` lie in a slot, which is whole even if their step is not. That is on Hopper alone. */
+KQ_INLINE void kq_vector_step(const kq_codec *codec, bool staged, const uint8_t *weights, kq_codebook codebooks,
+                              int slabs, const uint8_t *record, float *terms) {
+    if (codec->format.family == KQ_FAMILY_WIDE) kq_wide_vector_step(codec, weights, codebooks, record, terms);
+    else if (staged) kq_narrow_column_step(codec, weights, slabs, record, terms);
+    else kq_narrow_vector_step(codec, weights, slabs, record, terms);
+}
+
+/* Adds a row's terms from `first` on, which is below `end`. A sum is never -0, so adding zero changes nothing. */
+KQ_INLINE float kq_add_terms(const float *terms, int first, int end, float sum) {
+    enum { AT_ONCE = 8 };
+    KQ_NO_UNROLL
+    do {
+        KQ_UNROLL
+        for (int i = 0; i < AT_ONCE; i++) sum += first + i < end ? terms[(size_t)(first + i) * KQ_TILE_ROWS] : 0;
+    } while ((first += AT_ONCE) < end);
+    return sum;
+}
+
 /* Each eight lanes take a slab, so that they read whole cache lines. The weights are in global memory. */
 KQ_INLINE void kq_float_vector_step(kq_element element, const uint8_t *tile, int slabs, const uint8_t *record,
                                     float *terms) {
