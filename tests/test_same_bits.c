@@ -186,7 +186,7 @@ int main(void) {
         ARCHITECTURE("qwen3moe --fused-gate-up 1 --mix IQ4_XS"),
         ARCHITECTURE("qwen35 --key-heads 2 --value-heads 4"),
         ARCHITECTURE("qwen35 --key-heads 2 --value-heads 6 --layers 2 --attention-interval 2 --head-size 256"),
-        ARCHITECTURE("qwen35moe"),
+        ARCHITECTURE("qwen35moe --expert-ffn 512 --shared-ffn 512 --experts-used 8"),
         ARCHITECTURE("qwen35moe --mix cycle --layers 4 --expert-ffn 768 --shared-ffn 512 --experts-used 7"),
         cmocka_unit_test(test_expanded),
         cmocka_unit_test(test_byte_cache),
