@@ -15,7 +15,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 DOT, WMMA, WIDE_LOAD = r"v_dot4c?_i32_iu?8", r"v_wmma_i32_16x16x16_iu8", r"global_load_(b128|dwordx4)"
+<<<<<<< ours
 ONE_TOKEN, MANY_TOKENS = ("kq_matvec", "kq_mixture"), ("kq_split", "kq_sweep", "kq_attend")
+=======
+WIDE_FLAT_LOAD = r"flat_load_(b128|dwordx4)"  # shuffles and shared memory would wait for it
+ONE_TOKEN, MANY_TOKENS = ("kq_matvec",), ("kq_split", "kq_sweep", "kq_attend")
+>>>>>>> theirs
 
 
 class Kernel(NamedTuple):
@@ -55,6 +60,7 @@ def faults_of(kernel: Kernel) -> list[str]:
         "has no WMMA": wants_wmma and not kernel.uses(WMMA),
         "has no byte dot": multiplies and not wants_wmma and not kernel.uses(DOT),
         "has no 16-byte load": multiplies and not kernel.uses(WIDE_LOAD),
+        "loads 16 bytes through a pointer of unknown kind": kernel.uses(WIDE_FLAT_LOAD) > 0,
     }
     return [fault for fault, found in faults.items() if found]
 

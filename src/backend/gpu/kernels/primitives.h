@@ -34,6 +34,10 @@ typedef uint64_t kq_barrier;
 #include "backend/gpu/kernels/cuda.h"
 #endif
 
+#ifndef KQ_GLOBAL
+#define KQ_GLOBAL /* marks a pointer to global memory */
+#endif
+
 KQ_INLINE int kq_lane_id(void) { return kq_thread() % KQ_WARP; }
 KQ_INLINE int kq_warps(void) { return kq_threads() / KQ_WARP; }
 KQ_INLINE int kq_warp_id(void) { return kq_thread() / KQ_WARP; }
@@ -48,7 +52,8 @@ KQ_INLINE float kq_swap_float(float x, int mask) { return kq_float_of(kq_swap(kq
 KQ_INLINE const uint8_t *kq_shuffle_pointer(const uint8_t *pointer, int lane) {
     const uint64_t bits = (uintptr_t)pointer;
     const uint64_t high = kq_shuffle((uint32_t)(bits >> 32), lane);
-    return (const uint8_t *)(uintptr_t)(high << 32 | kq_shuffle((uint32_t)bits, lane)); // NOLINT(*-int-to-ptr)
+    const uintptr_t address = high << 32 | kq_shuffle((uint32_t)bits, lane);
+    return (const uint8_t *)(const KQ_GLOBAL uint8_t *)address; // NOLINT(*-int-to-ptr)
 }
 
 /* The pairwise tree over each run of `lanes` lanes. */
