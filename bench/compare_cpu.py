@@ -158,7 +158,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("-d", "--depths", type=counts, default=[0], help="tokens in the context before decoding")
     parser.add_argument("--start-up", action="store_true", help="time to the first token and peak memory, not rates")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("-r", "--repetitions", type=int, default=1, help="samples in each round")
+    parser.add_argument("-r", "--repetitions", type=int, default=3, help="samples in a round; ik's first is cold")
     parser.add_argument("--chart", type=Path, help="an SVG file to write, of the ratios to the last peer")
     arguments = parser.parse_args()
     if not (arguments.llama or arguments.ik):
