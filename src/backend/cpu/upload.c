@@ -5,6 +5,8 @@
 #include "backend/cpu/layout.h"
 #include "format/codecs.h"
 
+enum { LINE = 64 };
+
 typedef struct {
     const kq_weight *weight;
     const kq_weight_part *part;
@@ -36,14 +38,20 @@ KQ_INLINE void pack_block(const kq_codec *codec, const uint8_t *from, uint8_t *t
     memcpy(to + at.head * width + lane * format->head_bytes, &head, (size_t)format->head_bytes);
 }
 
+/* The processor does not follow so many rows at once, so the next panel's are fetched meanwhile, in order. */
 KQ_INLINE void pack_blocks(const kq_codec *codec, const uint8_t *from, uint8_t *to, size_t width, size_t row_bytes) {
-    for (size_t at = 0; at < row_bytes; at += (size_t)codec->format.type.block_bytes)
-        for (size_t lane = 0; lane < width; lane++)
+    const size_t block_bytes = (size_t)codec->format.type.block_bytes;
+    size_t fetched = width * row_bytes;
+    for (size_t at = 0; at < row_bytes; at += block_bytes)
+        for (size_t lane = 0; lane < width; lane++) {
+            for (; fetched < width * (row_bytes + at) + (lane + 1) * block_bytes; fetched += LINE)
+                __builtin_prefetch(from + fetched, 0, 2);
             pack_block(codec, from + lane * row_bytes + at, to + at * width, width, lane);
+        }
 }
 
 KQ_INLINE void pack_floats(size_t size, const uint8_t *from, uint8_t *to, size_t width, size_t row_bytes) {
-    enum { LINE = 64 }; /* taken whole, since rows a power of two apart evict each other's lines */
+    /* Lines are taken whole, since rows a power of two apart evict each other's. */
     for (size_t line = 0; line < row_bytes; line += LINE)
         for (size_t lane = 0; lane < width; lane++)
             for (size_t at = line; at < KQ_MIN(row_bytes, line + LINE); at += size)
