@@ -1,15 +1,34 @@
-/* Overrides for the codebook formats on AVX-512. A gather takes a cycle or more for each lane, and a permute looks up
- * 32 or 64 indices in 128 bytes. So each codebook is squeezed to 16 bits an entry, as the ranks of its levels. */
+/* Overrides for the codebook formats. A gather takes a cycle or more for each lane, and a permute of AVX-512 looks up
+ * 32 or 64 indices in 128 bytes. So there each codebook is squeezed to 16 bits an entry, as the ranks of its levels. */
 #pragma once
 
 #include "backend/cpu/kernels/simd.h"
-#include "format/codec.h"
+#include "format/codecs.h"
+
+#define IS(name) (format->type.id == kq_##name.format.type.id)
 
 #ifndef __AVX512BW__
 
 static void prepare_codebooks(void) {}
+
+/* AVX2 keeps the decoders' entries. IQ3_XXS's signs are cheaper in bytes: a negative code is |entry - 2 * offset|. */
 KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_lane *code) {
     (void)format, (void)in, (void)code;
+#ifdef __AVX2__
+    if (!IS(iq3_xxs)) return;
+    const kq_codebook codebook = kq_codebook_in(&kq_host_codebooks, format);
+    const kq_lane signs = kq_complete_signs(in->word[2]);
+    UNROLLED (k, 4) {
+        kq_levels where_set = {0};
+        UNROLLED (nibble, 16) where_set.word[nibble / 4] |= (nibble >> k & 1) * 2 * format->offset << nibble % 4 * 8;
+        kq_lane flips[2];
+        kq_lane_lookup(where_set, 16, signs, &flips[0], &flips[1]);
+        UNROLLED (i, 2) {
+            const kq_lane entry = kq_entry(codebook, in->word[k / 2], in->aux, 0, (int)(2 * k + i));
+            code[2 * k + i] = (kq_lane)_mm256_abs_epi8(_mm256_sub_epi8((__m256i)entry, (__m256i)flips[i]));
+        }
+    }
+#endif
 }
 
 #else
@@ -17,16 +36,6 @@ KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_l
 #include <pthread.h>
 
 #include "backend/cpu/kernels/permutes.h"
-#include "format/types/iq1_m.h"
-#include "format/types/iq1_s.h"
-#include "format/types/iq1_xs.h"
-#include "format/types/iq1_xxs.h"
-#include "format/types/iq1_xxxs.h"
-#include "format/types/iq2_s.h"
-#include "format/types/iq2_xs.h"
-#include "format/types/iq2_xxs.h"
-#include "format/types/iq3_s.h"
-#include "format/types/iq3_xxs.h"
 
 enum { ALL_PAGES = sizeof(kq_codebooks) / sizeof(uint32_t) / PAGE_ENTRIES };
 
@@ -59,9 +68,8 @@ static void squeeze_codebooks(void) {
     const kq_format *format;
     for (size_t i = 0; (format = kq_format_at(i)); i++)
         for (int at = format->codebook_first; at < format->codebook_first + format->codebook_entries; at++) {
-            const uint32_t entry = ((const uint32_t *)&kq_host_codebooks)[at], id = format->type.id;
-            const bool is_iq3 = id == kq_iq3_xxs.format.type.id || id == kq_iq3_s.format.type.id;
-            const uint32_t ranks = is_iq3 ? squeeze_iq3(format, entry) : squeeze_octet(entry);
+            const uint32_t entry = ((const uint32_t *)&kq_host_codebooks)[at];
+            const uint32_t ranks = IS(iq3_xxs) || IS(iq3_s) ? squeeze_iq3(format, entry) : squeeze_octet(entry);
             set_entry(squeezed.pages + at / PAGE_ENTRIES, at % PAGE_ENTRIES, ranks);
         }
 }
@@ -122,7 +130,6 @@ KQ_INLINE void iq3_codes(const kq_format *format, const kq_packed *in, kq_lane s
 
 /* Replaces the codes of the format's own decoder, whose gathers the compiler then drops. */
 KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_lane *code) {
-#define IS(name) (format->type.id == kq_##name.format.type.id)
     const kq_lane low = in->word[0], aux = in->aux;
     if (IS(iq1_s)) iq1_codes(format, low, aux, aux, 15, 0, code);
     if (IS(iq1_m)) iq1_codes(format, low, aux, aux, 12, 1, code);
@@ -134,7 +141,8 @@ KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_l
     if (IS(iq2_s)) iq2_codes(format, low, aux >> 8, in->word[1], code);
     if (IS(iq3_xxs)) iq3_codes(format, in, kq_complete_signs(in->word[2]), code);
     if (IS(iq3_s)) iq3_codes(format, in, in->word[2], code);
-#undef IS
 }
 
 #endif
+
+#undef IS

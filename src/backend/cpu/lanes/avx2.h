@@ -40,17 +40,20 @@ KQ_INLINE kq_float_lane kq_lane_from_f16(kq_lane half) { return _mm256_cvtph_ps(
  * are faster, if few indices have to leave the vector unit: so several share a lane. */
 #define KQ_LANE_GATHERS_FIELDS
 
-KQ_INLINE kq_lane kq_lane_gather_field(const uint32_t *table, kq_lane fields, int shift, int bits) {
+KQ_INLINE size_t field_of_lane(kq_lane fields, int lane, int shift, int bits) {
     typedef uint64_t lane_pairs __attribute__((vector_size(sizeof(kq_lane))));
+    uint64_t pair = ((lane_pairs)fields)[lane / 2];
+    __asm__("" : "+r"(pair)); /* or GCC extracts each field from the vector */
+    return pair >> (lane % 2 * 32 + shift) & ((1u << bits) - 1);
+}
+
+KQ_INLINE kq_lane kq_lane_gather_field(const uint32_t *table, kq_lane fields, int shift, int bits) {
     __m256i pairs[4];
     KQ_UNROLL
-    for (int i = 0; i < 4; i++) {
-        uint64_t both = ((lane_pairs)fields)[i];
-        __asm__("" : "+r"(both)); /* or GCC extracts each field from the vector */
-        const uint32_t mask = (1u << bits) - 1;
-        pairs[i] = _mm256_blend_epi32(_mm256_set1_epi32((int)table[both >> shift & mask]),
-                                      _mm256_set1_epi32((int)table[both >> (32 + shift) & mask]), 0xaa);
-    }
+    for (int i = 0; i < 4; i++)
+        pairs[i] =
+            _mm256_blend_epi32(_mm256_set1_epi32((int)table[field_of_lane(fields, 2 * i, shift, bits)]),
+                               _mm256_set1_epi32((int)table[field_of_lane(fields, 2 * i + 1, shift, bits)]), 0xaa);
     return (kq_lane)_mm256_blend_epi32(_mm256_blend_epi32(pairs[0], pairs[1], 0x0c),
                                        _mm256_blend_epi32(pairs[2], pairs[3], 0xc0), 0xf0);
 }
