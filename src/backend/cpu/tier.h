@@ -67,6 +67,15 @@ typedef struct {
     int strip_rows, strips;
 } kq_matmul_job;
 
+/* The product of a set's strip number `strip`, and in `*row` the strip's first. */
+static inline const kq_product *kq_find_strip(const kq_matmul_job *job, int strip, size_t *row) {
+    const kq_product *product = job->op->products;
+    *row = (size_t)strip * job->strip_rows;
+    while (*row >= (size_t)product->weight->rows)
+        *row -= KQ_ROUND_UP((size_t)product->weight->rows, job->strip_rows), product++;
+    return product;
+}
+
 /* Float formats all share one form. */
 static inline const kq_input_form *kq_find_form(const kq_matmul_job *job, const kq_format *format) {
     for (const kq_input_form *form = job->forms; form < job->forms + job->form_count; form++)

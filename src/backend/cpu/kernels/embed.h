@@ -35,7 +35,7 @@ static void embed(const void *argument, int token, void *scratch) {
     float *output = kq_row(job->op->embed.output, (size_t)token);
     for (size_t word = 0; word < m.words; word += SLAB_WORDS) {
         const size_t words = KQ_MIN(SLAB_WORDS, m.words - word);
-        m.kernels.unpack(panel_at(&m, (size_t)table->rows, row - lane, word), 0, words, slab);
+        m.kernels.unpack(panel_at(&m, (size_t)table->rows, row - lane, word), 0, words, slab, (early_fetch){m.data});
         if (table->format->family != KQ_FAMILY_FLOAT) decode_lane(table->format, slab, lane, words, output + 4 * word);
         else
             for (size_t i = 0; i < words; i++) output[word + i] = kq_float_of(lane_at(slab->code[i], lane));

@@ -125,7 +125,19 @@ KQ_INLINE void multiply_panel(const kq_codec *codec, size_t tokens, panel weight
     UNROLLED (t, tokens) step->sums[t][which] = sums[t];
 }
 
-KQ_INLINE void unpack_slab(const kq_codec *codec, panel weights, size_t which, size_t words, weight_slab *slab) {
+/* Weights to fetch while a slab is unpacked: `step` more bytes for each group. */
+typedef struct {
+    const uint8_t *first;
+    size_t step;
+} early_fetch;
+
+KQ_INLINE void fetch_early(early_fetch early, size_t group) {
+    for (size_t at = KQ_ROUND_UP(group * early.step, LINE); at < (group + 1) * early.step; at += LINE)
+        fetch_far(early.first, at);
+}
+
+KQ_INLINE void unpack_slab(const kq_codec *codec, panel weights, size_t which, size_t words, weight_slab *slab,
+                           early_fetch early) {
     const dot_shape shape = shape_of(&codec->format);
     const size_t spans = GROUP_WORDS / shape.span, groups = block_groups(codec);
     const size_t slab_groups = shape.wide ? SLAB_GROUPS : words / GROUP_WORDS;
@@ -137,6 +149,7 @@ KQ_INLINE void unpack_slab(const kq_codec *codec, panel weights, size_t which, s
         KQ_NO_UNROLL
         for (size_t group = 0; group < groups; group++) {
             const size_t at = first + group;
+            fetch_early(early, at);
             group_operands operands;
             read_group(codec, &reader, group, &operands);
             UNROLLED (i, GROUP_WORDS) slab->code[at * GROUP_WORDS + i][which] = operands.code[i];
@@ -148,26 +161,46 @@ KQ_INLINE void unpack_slab(const kq_codec *codec, panel weights, size_t which, s
     }
 }
 
+enum { FLOAT_CHAINS = KQ_MIN(4, LINE / LANE_BYTES) };
+
+/* A slab's term is one chain of dependent operations, so `slabs` of them advance together. */
+KQ_INLINE void add_float_slabs(kq_element element, size_t tokens, size_t slabs, panel weights, size_t first,
+                               const product_step *step, kq_float_lane *sums) {
+    const size_t words = KQ_MIN(SLAB_WORDS, step->words - first), column_bytes = element_bytes(element) * weights.width;
+    const uint8_t *columns = weights.data + first * column_bytes;
+    kq_float_lane terms[FLOAT_CHAINS][MOST_TOKENS];
+    UNROLLED (s, slabs)
+        UNROLLED (t, tokens) terms[s][t] = KQ_SPLAT(0);
+    for (size_t i = 0; i < words; i++) {
+        fetch_near(columns, FETCH_DISTANCE + i * slabs * column_bytes);
+        UNROLLED (s, slabs) {
+            const kq_float_lane column = load_elements(element, columns + (s * SLAB_WORDS + i) * column_bytes);
+            const size_t at = (first / SLAB_WORDS + s) * step->input_step + i * sizeof(float);
+            UNROLLED (t, tokens) terms[s][t] = kq_fma(column, broadcast_float(step->input[t] + at), terms[s][t]);
+        }
+    }
+    UNROLLED (s, slabs)
+        UNROLLED (t, tokens) sums[t] += terms[s][t];
+}
+
 KQ_INLINE void multiply_float_panel(kq_element element, size_t tokens, panel weights, size_t which,
                                     const product_step *step) {
-    kq_float_lane sums[MOST_TOKENS], terms[MOST_TOKENS];
+    const size_t together = KQ_DIVIDE_UP(FLOAT_CHAINS, tokens);
+    kq_float_lane sums[MOST_TOKENS];
     UNROLLED (t, tokens) sums[t] = KQ_SPLAT(0);
-    for (size_t first = 0, at = 0; first < step->words; first += SLAB_WORDS, at += step->input_step) {
-        UNROLLED (t, tokens) terms[t] = KQ_SPLAT(0);
-        const size_t words = KQ_MIN(SLAB_WORDS, step->words - first);
-        for (size_t i = 0; i < words; i++, weights.data += element_bytes(element) * weights.width) {
-            fetch_near(weights.data, FETCH_DISTANCE);
-            const kq_float_lane column = load_elements(element, weights.data);
-            UNROLLED (t, tokens) terms[t] = kq_fma(column, broadcast_float(step->input[t] + at + 4 * i), terms[t]);
-        }
-        UNROLLED (t, tokens) sums[t] += terms[t];
-    }
+    size_t first = 0;
+    for (; together > 1 && first + together * SLAB_WORDS <= step->words; first += together * SLAB_WORDS)
+        add_float_slabs(element, tokens, together, weights, first, step, sums);
+    for (; first < step->words; first += SLAB_WORDS) add_float_slabs(element, tokens, 1, weights, first, step, sums);
     UNROLLED (t, tokens) step->sums[t][which] = sums[t];
 }
 
-KQ_INLINE void unpack_float_slab(kq_element element, panel weights, size_t which, size_t words, weight_slab *slab) {
-    for (size_t i = 0; i < words; i++, weights.data += element_bytes(element) * weights.width)
+KQ_INLINE void unpack_float_slab(kq_element element, panel weights, size_t which, size_t words, weight_slab *slab,
+                                 early_fetch early) {
+    for (size_t i = 0; i < words; i++, weights.data += element_bytes(element) * weights.width) {
+        if (i % GROUP_WORDS == 0) fetch_early(early, i / GROUP_WORDS);
         slab->code[i][which] = kq_lane_bits(load_elements(element, weights.data));
+    }
 }
 
 /* `which` is the panel's place in its tile. */
@@ -175,20 +208,20 @@ typedef void panel_kernel(panel weights, size_t which, const product_step *step)
 
 typedef struct {
     panel_kernel *one, *few;
-    void (*unpack)(panel weights, size_t which, size_t words, weight_slab *slab);
+    void (*unpack)(panel weights, size_t which, size_t words, weight_slab *slab, early_fetch early);
     tile_kernels tiles;
 } format_kernels;
 
 #define INSTANCE static __attribute__((flatten)) void
-#define DEFINE_KERNELS(name, multiply, unpack, format)                                     \
-    INSTANCE name##_one(panel weights, size_t which, const product_step *step) {           \
-        multiply(format, 1, weights, which, step);                                         \
-    }                                                                                      \
-    INSTANCE name##_few(panel weights, size_t which, const product_step *step) {           \
-        multiply(format, FEW_TOKENS, weights, which, step);                                \
-    }                                                                                      \
-    INSTANCE name##_unpack(panel weights, size_t which, size_t words, weight_slab *slab) { \
-        unpack(format, weights, which, words, slab);                                       \
+#define DEFINE_KERNELS(name, multiply, unpack, format)                                                        \
+    INSTANCE name##_one(panel weights, size_t which, const product_step *step) {                              \
+        multiply(format, 1, weights, which, step);                                                            \
+    }                                                                                                         \
+    INSTANCE name##_few(panel weights, size_t which, const product_step *step) {                              \
+        multiply(format, FEW_TOKENS, weights, which, step);                                                   \
+    }                                                                                                         \
+    INSTANCE name##_unpack(panel weights, size_t which, size_t words, weight_slab *slab, early_fetch early) { \
+        unpack(format, weights, which, words, slab, early);                                                   \
     }
 #define KERNELS_OF(name, ...) \
     (format_kernels) { name##_one, FEW_TOKENS > 1 ? name##_few : name##_one, name##_unpack, __VA_ARGS__ }

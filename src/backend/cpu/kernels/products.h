@@ -63,8 +63,8 @@ static void multiply_chunk(const strip *s, const matrix *m, size_t tile, size_t 
 /* A way to multiply a tile's unpacked chunk by all of a strip's tokens. */
 typedef struct {
     void (*multiply)(const strip *s, const matrix *m, size_t tile, size_t word, product_step *step);
-    size_t slabs;  /* in a chunk */
-    size_t tokens; /* that it takes at once */
+    size_t slabs, last_slabs; /* in a chunk, and the most in a row's last */
+    size_t tokens;            /* that it takes at once */
 } chunk_method;
 
 /* The inputs of one chunk of words stay in the second-level cache while every tile of the strip meets them. */
@@ -72,25 +72,28 @@ static void multiply_many(const strip *s, const matrix *m, chunk_method method) 
     const kq_format *format = m->form->format;
     const size_t span = format->family == KQ_FAMILY_FLOAT ? GROUP_WORDS : shape_of(format).span;
     const size_t spans = KQ_DIVIDE_UP(s->tokens, method.tokens) * SLAB_WORDS / span;
+    /* The next chunk is fetched at an even pace, first while this one is unpacked and then while it is multiplied. */
+    enum { UNPACKING_IN_TOKENS = 3 };
+    const size_t panel_bytes = m->slab_bytes * LANES;
+    const size_t early_step = panel_bytes / SLAB_GROUPS * UNPACKING_IN_TOKENS / (UNPACKING_IN_TOKENS + s->tokens);
     product_step step = {.input_step = m->form->slab_bytes * s->job->inputs,
                          .slabs = s->scratch->slabs,
-                         .fetch_step =
-                             KQ_MIN(KQ_DIVIDE_UP(m->slab_bytes * LANES, spans), (size_t)LINES_PER_FETCH * LINE)};
-    /* What too few tokens leave no time to fetch, for each slab of a panel. */
-    const size_t early = m->slab_bytes * LANES - KQ_MIN(m->slab_bytes * LANES, spans * step.fetch_step);
+                         .fetch_step = KQ_DIVIDE_UP(panel_bytes - early_step * SLAB_GROUPS, spans)};
     for (size_t word = 0; word < m->words; word += step.words) {
-        step.words = KQ_MIN(method.slabs * SLAB_WORDS, m->words - word);
+        step.words = m->words - word <= method.last_slabs * SLAB_WORDS ? m->words - word : method.slabs * SLAB_WORDS;
         step.first = word == 0;
         for (size_t row = 0; row < s->rows; row += TILE_ROWS) {
             UNROLLED (p, TILE_PANELS)
                 step.ahead[p] = next_chunk(s, m, row, word, step.words) + p * LANES * m->row_bytes;
             step.fetched = 0;
-            for (size_t at = 0; at < step.words; at += SLAB_WORDS, step.fetched += early)
-                for (size_t p = 0; p < TILE_PANELS && row + p * LANES < s->rows; p++) {
-                    for (size_t byte = 0; byte < early; byte += LINE) fetch_far(step.ahead[p], step.fetched + byte);
-                    m->kernels.unpack(panel_at(m, s->rows, row + p * LANES, word + at), p,
-                                      KQ_MIN(SLAB_WORDS, step.words - at), s->scratch->slabs + at / SLAB_WORDS);
-                }
+            for (size_t at = 0; at < step.words; at += SLAB_WORDS) {
+                const size_t words = KQ_MIN(SLAB_WORDS, step.words - at);
+                for (size_t p = 0; p < TILE_PANELS && row + p * LANES < s->rows; p++)
+                    m->kernels.unpack(panel_at(m, s->rows, row + p * LANES, word + at), p, words,
+                                      s->scratch->slabs + at / SLAB_WORDS,
+                                      (early_fetch){step.ahead[p] + step.fetched, early_step});
+                step.fetched += early_step * words / GROUP_WORDS;
+            }
             method.multiply(s, m, row / TILE_ROWS, word, &step);
         }
     }
@@ -106,22 +109,20 @@ static void multiply_matrix(const strip *s, const kq_weight *weight, tile_sums *
 #ifdef KQ_AMX_HEADER
     if (suits_amx(weight->format, s->tokens)) {
         configure_amx(shape_of(weight->format));
-        multiply_many(s, &m, (chunk_method){multiply_amx_chunk, 1, AMX_TOKENS});
+        multiply_many(s, &m, (chunk_method){multiply_amx_chunk, 1, 1, AMX_TOKENS});
         AMX_RELEASE();
         return;
     }
 #endif
     if (s->tokens <= FEW_TOKENS) multiply_few(s, &m);
-    else multiply_many(s, &m, (chunk_method){multiply_chunk, CHUNK_SLABS, TILE_TOKENS});
+    else multiply_many(s, &m, (chunk_method){multiply_chunk, CHUNK_SLABS, LAST_CHUNK_SLABS, TILE_TOKENS});
 }
 
 static void multiply(const void *argument, int item, void *scratch) {
     const kq_matmul_job *job = argument;
     const kq_row_set set = job->sets[item / job->strips];
-    const kq_product *product = job->op->products;
-    size_t row = (size_t)(item % job->strips) * job->strip_rows;
-    while (row >= (size_t)product->weight->rows)
-        row -= KQ_ROUND_UP((size_t)product->weight->rows, job->strip_rows), product++;
+    size_t row;
+    const kq_product *product = kq_find_strip(job, item % job->strips, &row);
     const strip s = {job,
                      product,
                      (size_t)set.expert,

@@ -5,14 +5,15 @@
 #include "backend/cpu/kernels/panels.h"
 
 enum {
-    CHUNK_SLABS = 2, /* unpacked at once: they stay in the first-level cache */
+    CHUNK_SLABS = 2,      /* unpacked at once: they stay in the first-level cache */
+    LAST_CHUNK_SLABS = 3, /* a short chunk would leave no time to fetch the one after it */
     STRIP_TILES = KQ_ITEM_ROWS / TILE_ROWS,
 };
 
 typedef kq_float_lane tile_sums[KQ_ITEM_TOKENS + MOST_TOKENS][TILE_PANELS];
 
 typedef struct {
-    weight_slab slabs[CHUNK_SLABS];
+    weight_slab slabs[LAST_CHUNK_SLABS];
     tile_sums weight[STRIP_TILES], gate[STRIP_TILES];
 } product_scratch;
 

@@ -13,7 +13,7 @@ KQ_INLINE void pair_codes(kq_lane (*code)[TILE_PANELS], size_t words, int offset
 KQ_INLINE void unpair_sums(tile_size size, register_tile sums) { (void)size, (void)sums; }
 #endif
 
-enum { TILE_ROWS = TILE_PANELS * LANES, LINES_PER_FETCH = KQ_DIVIDE_UP(LANES, 8) };
+enum { TILE_ROWS = TILE_PANELS * LANES };
 
 /* A slab of a tile's weights. In a float format `code` has the floats, and nothing else is used. */
 typedef struct {
@@ -39,11 +39,12 @@ typedef struct {
 
 typedef void tile_kernel(product_step *step);
 
-/* Spread through the arithmetic, the fetches hide the time of memory. */
+/* Spread through the arithmetic, the fetches hide the time of memory. Fetching a line twice is slow. */
 KQ_INLINE void fetch_ahead(const product_step *step, size_t *fetched) {
-    UNROLLED (p, TILE_PANELS)
-        UNROLLED (line, LINES_PER_FETCH) fetch_far(step->ahead[p], *fetched + line * LINE);
+    size_t at = KQ_ROUND_UP(*fetched, LINE);
     *fetched += step->fetch_step;
+    for (; at < *fetched; at += LINE)
+        UNROLLED (p, TILE_PANELS) fetch_far(step->ahead[p], at);
 }
 
 /* A span's share of the next tile's inputs, which follow these unless the product is grouped. */
