@@ -15,12 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 DOT, WMMA, WIDE_LOAD = r"v_dot4c?_i32_iu?8", r"v_wmma_i32_16x16x16_iu8", r"global_load_(b128|dwordx4)"
-<<<<<<< ours
 ONE_TOKEN, MANY_TOKENS = ("kq_matvec", "kq_mixture"), ("kq_split", "kq_sweep", "kq_attend")
-=======
 WIDE_FLAT_LOAD = r"flat_load_(b128|dwordx4)"  # shuffles and shared memory would wait for it
-ONE_TOKEN, MANY_TOKENS = ("kq_matvec",), ("kq_split", "kq_sweep", "kq_attend")
->>>>>>> theirs
 
 
 class Kernel(NamedTuple):
