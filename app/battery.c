@@ -157,7 +157,8 @@ int battery_command(const options *flags) {
         passed = judge(&model, &answers, false);
     } else {
         arm other = arm_open_other(&model);
-        const bool same_arithmetic = !flags->against_model && other.flags.load.expand == flags->load.expand;
+        const bool same_arithmetic = !flags->against_model && other.flags.load.expand == flags->load.expand &&
+                                     (other.flags.load.cache_bits == 8) == (flags->load.cache_bits == 8);
         answers = answer_prompts(&other);
         const bool exact = same_arithmetic && promises_same_bits(&other);
         arm_close(&other); /* first, so that the two need not fit together */

@@ -220,6 +220,8 @@ def test_battery(program, model):
     command, path = ("battery", "-m", model, "--json"), program.new_path()
     assert program.json(*command, "--against", "cpu")["identical_logits"] == 16
     assert program.json(*command, "--against", "expand", "--max-gap", 100)["identical_logits"] == 0
+    assert program.json(*command, "--cache-bits", 8, "--against", "cpu")["must_be_identical"]
+    assert not program.json(*command, "--cache-bits", 8, "--against", "cache16")["must_be_identical"]
 
     program.output(*command, "--record", path)
     assert program.json(*command, "--oracle", path)["strictly_equal"] == 16
