@@ -58,6 +58,18 @@ static void only_fast_rope_pairs_share_a_factor(void **state) {
     check_balance(&source, (const float[2][SIZE]){{[2] = 4, [3] = 4}, {[6] = 8, [7] = 8, [40] = 4}});
 }
 
+static void a_byte_caches_pair_shares_a_factor_if_the_context_turns_it(void **state) {
+    (void)state;
+    kq_balance_source source = plain_source();
+    scale(keys[1][6], COLUMNS, 90);
+    source.rope_pairs = 8;
+    source.rope_steps = (const uint32_t[8]){[6] = 1 << 16}; /* a whole turn in 65,536 positions */
+    source.context = 1024;
+    check_balance(&source, (const float[2][SIZE]){{0}, {[6] = 8, [14] = 4}});
+    source.context = 8192;
+    check_balance(&source, (const float[2][SIZE]){{0}, {[6] = 8, [14] = 8}});
+}
+
 static void head_norms_replace_the_rows_scale(void **state) {
     (void)state;
     kq_balance_source source = plain_source();
@@ -158,6 +170,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(rows_and_biases_count_but_gates_do_not),
         cmocka_unit_test(only_fast_rope_pairs_share_a_factor),
+        cmocka_unit_test(a_byte_caches_pair_shares_a_factor_if_the_context_turns_it),
         cmocka_unit_test(head_norms_replace_the_rows_scale),
         cmocka_unit_test(the_sample_follows_the_input_norm),
         cmocka_unit_test(dead_and_broken_weights_give_usable_factors),

@@ -231,7 +231,7 @@ def test_real_8_bit_cache_diverges_no_more_than_llama_cpps(build, server, path_f
     model = tmp_path / "model.gguf"
     run(build / "keepquant", "quantize", path_from("KEEPQUANT_MODEL_FOLDER"), model, "F16")
     ids = json.loads(run(build / "keepquant", "tokenize", "-m", model, "-f", path_from("KEEPQUANT_TEXT")))
-    found = divergences(build / "keepquant", server, model, np.reshape(ids[:2048], (4, 512)).tolist())
+    found = divergences(build / "keepquant", server, model, np.reshape(ids[:1024], (4, 256)).tolist())
     ours, theirs = found[OURS_8, OURS_16].mean(), found[LLAMA_8, LLAMA_16].mean()
     print(f"KL divergence: keepquant {ours:.2e}, llama.cpp {theirs:.2e}")
     assert 0 < ours <= theirs

@@ -50,11 +50,18 @@ class Layer:
     values: Array
     input_norm: Array
     rope_base: float | None
+    context: int
     position_step: int = 1
 
     @property
     def size(self) -> int:
         return int(self.values.shape[-1])
+
+    @property
+    def rope_radians(self) -> Array:
+        """For each pair, from one row to the next."""
+        pairs = np.arange(self.size // 2 if self.rope_base else 0)
+        return self.position_step * (self.rope_base or 1.0) ** (-2 * pairs / self.size)
 
     def prepared(self, projection: Projection) -> Array:
         """The rows after the head norm and half-split RoPE, as f32."""
@@ -62,8 +69,7 @@ class Layer:
         if projection.head_norm is not None:
             rows = rows / np.sqrt(np.mean(rows**2, -1, keepdims=True) + 1e-6) * projection.head_norm
         if self.rope_base:
-            positions = np.arange(len(rows))[:, None, None] * self.position_step
-            angles = positions * self.rope_base ** -(np.arange(0, self.size, 2) / self.size)
+            angles = np.arange(len(rows))[:, None, None] * self.rope_radians
             first, second = np.split(rows, 2, -1)
             cosine, sine = np.cos(angles), np.sin(angles)
             rows = np.concatenate([first * cosine - second * sine, first * sine + second * cosine], -1)
@@ -97,7 +103,7 @@ def capture(name: str, text: str, depth: int) -> list[Layer]:
     for block, state in zip(model.h if is_gpt2 else model.layers, states, strict=False):
         query, key, value = (gpt2_parts if is_gpt2 else llama_parts)(block, state)
         norm = block.ln_1 if is_gpt2 else block.input_layernorm
-        layers.append(Layer(query, key, value.rows, norm.weight.numpy(), base))
+        layers.append(Layer(query, key, value.rows, norm.weight.numpy(), base, model.config.max_position_embeddings))
     return layers
 
 
@@ -205,8 +211,9 @@ def errors(probe: ctypes.CDLL, layer: Layer, bits: int) -> list[float]:
 
     balance = np.empty(keys.shape[1:], np.float32)
     weights = [floats(x) for side in (layer.query, layer.key) for x in (side.weight, side.bias, side.head_norm)]
-    pairs = layer.size // 2 if layer.rope_base else 0
-    if probe.probe_balance(shape, len(layer.input_norm), pairs, floats(layer.input_norm), *weights, floats(balance)):
+    steps = (np.minimum(layer.rope_radians / (2 * np.pi), 0.5) * 2**32).astype(np.uint32)
+    rope = len(steps), steps.ctypes.data_as(ctypes.c_void_p) if bits == 8 else None, layer.context
+    if probe.probe_balance(shape, len(layer.input_norm), *rope, floats(layer.input_norm), *weights, floats(balance)):
         raise MemoryError
 
     exact = attend(queries, keys, values, wanted)

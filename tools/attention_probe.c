@@ -8,10 +8,10 @@ typedef struct {
     int heads, kv_heads, head_size;
 } probe_shape;
 
-/* Weights are f32. Biases and head norms may be NULL. */
-int probe_balance(probe_shape shape, int columns, int rope_pairs, const float *input_norm, const float *query,
-                  const float *query_bias, const float *query_norm, const float *key, const float *key_bias,
-                  const float *key_norm, float *balance) {
+/* Weights are f32. Biases, head norms and RoPE's steps may be NULL. */
+int probe_balance(probe_shape shape, int columns, int rope_pairs, const uint32_t *rope_steps, int context,
+                  const float *input_norm, const float *query, const float *query_bias, const float *query_norm,
+                  const float *key, const float *key_bias, const float *key_norm, float *balance) {
     const kq_format *f32 = kq_format_of_element(KQ_F32);
     const kq_balance_source source = {
         .query = {f32, query, shape.heads, shape.head_size, query_bias, query_norm},
@@ -20,6 +20,8 @@ int probe_balance(probe_shape shape, int columns, int rope_pairs, const float *i
         .columns = columns,
         .head_size = shape.head_size,
         .rope_pairs = rope_pairs,
+        .rope_steps = rope_steps,
+        .context = context,
     };
     return kq_attention_balance(&source, balance);
 }

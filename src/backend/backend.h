@@ -8,7 +8,7 @@ enum { KQ_ALIGNMENT = 256 }; /* of every weight, vector, planned value, op memor
 
 /* A row of the table. Embed and matmul have one for each format, and attention one for each width of cache; other
  * ops have one. */
-typedef struct {
+typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): tables are small, and written in this order */
     kq_op_kind op;
     const kq_format *format;
     const char *name;

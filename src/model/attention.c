@@ -11,6 +11,7 @@ enum { QUERY, KEY, VALUE, PROJECTIONS };
 typedef struct {
     kq_matmul_op projections;
     kq_attention_op attention;
+    int trained_context;
 } balance_recipe;
 
 static kq_projection host_projection(const kq_product *product, int heads, const void *bias, const void *head_norm) {
@@ -25,8 +26,9 @@ static kq_status derive_balance(const void *recipe, int length, void *balance) {
     const kq_attention_op *op = &((const balance_recipe *)recipe)->attention;
     const kq_product *query = &projections->products[QUERY], *key = &projections->products[KEY];
 
-    enum { INPUT_NORM, QUERY_BIAS, QUERY_NORM, KEY_BIAS, KEY_NORM, VECTORS };
-    const kq_vector *vectors[VECTORS] = {projections->norm, query->bias, op->query_norm, key->bias, op->key_norm};
+    enum { INPUT_NORM, QUERY_BIAS, QUERY_NORM, KEY_BIAS, KEY_NORM, ROPE_STEPS, VECTORS };
+    const kq_vector *vectors[VECTORS] = {projections->norm, query->bias,  op->query_norm,
+                                         key->bias,         op->key_norm, op->byte_cache ? op->rope_steps : NULL};
     void *host[VECTORS] = {0};
     kq_status status = KQ_OK;
     for (int i = 0; i < VECTORS && !status; i++) status = kq_vector_elements(vectors[i], &host[i]);
@@ -38,6 +40,8 @@ static kq_status derive_balance(const void *recipe, int length, void *balance) {
         .head_size = op->head_size,
         .rope_pairs = op->rope_steps->length,
         .rope_adjacent = op->rope_adjacent,
+        .rope_steps = host[ROPE_STEPS],
+        .context = ((const balance_recipe *)recipe)->trained_context,
     };
     if (!status) status = kq_attention_balance(&source, balance);
     for (int i = 0; i < VECTORS; i++) free(host[i]);
@@ -95,7 +99,7 @@ void kq_attention(kq_net *net, const kq_value *x, kq_attention_style style) {
         op.key_norm = kq_net_vector(net, "attn_k_norm.weight", op.head_size);
     }
     op.rope_steps = kq_rope(net, op.head_size, &op.rope_gain);
-    const balance_recipe recipe = {projections, op};
+    const balance_recipe recipe = {projections, op, net->trained_context};
     op.balance = kq_program_derived(net->program, "balance", op.key->width, derive_balance, &recipe, sizeof recipe);
     op.output = kq_program_value(net->program, kq_net_times(net, op.heads, op.head_size), 1);
     kq_program_add(net->program, (kq_op){KQ_OP_ATTENTION, .attention = op});

@@ -5,6 +5,7 @@
  * mean square to the query's. Those are estimated here as if the layer's input, before its norm weights, were white. */
 #include "model/balance.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #include "base/compiler.h"
@@ -60,6 +61,14 @@ static double mean(const double *x, int count) {
     return sum / count;
 }
 
+/* How much of a channel's power RoPE hands to its partner. A byte cache has no precision to spare for a pair that turns
+ * further than was assumed, so there each pair counts as turned as far as the context's end takes it. */
+static double turned_share(const kq_balance_source *source, int pair) {
+    if (!source->rope_steps) return 2 * pair < source->rope_pairs ? 0.5 : SLOW_PAIR_SHARE;
+    const double radians = source->rope_steps[pair] * (2 * M_PI * 0x1p-32) * source->context;
+    return KQ_MIN(KQ_MAX(radians * radians, SLOW_PAIR_SHARE), 0.5);
+}
+
 /* Each channel's mean square where it meets the other side, averaged over the heads that go with one key head. */
 static void estimate_power(const kq_balance_source *source, const kq_projection *projection, column_sample sample,
                            int key_head, double *power, double *head_power) {
@@ -80,7 +89,7 @@ static void estimate_power(const kq_balance_source *source, const kq_projection 
     for (int pair = 0; pair < source->rope_pairs; pair++) {
         const int at = source->rope_adjacent ? 2 * pair : pair;
         const int partner = at + (source->rope_adjacent ? 1 : source->rope_pairs);
-        const double share = 2 * pair < source->rope_pairs ? 0.5 : SLOW_PAIR_SHARE;
+        const double share = turned_share(source, pair);
         const double own = power[at], other = power[partner];
         power[at] = own * (1 - share) + other * share;
         power[partner] = other * (1 - share) + own * share;

@@ -18,6 +18,9 @@ typedef struct {
     int columns, head_size;
     int rope_pairs;
     bool rope_adjacent;
+    /* For a byte cache: the op's steps, which are otherwise NULL, and the positions that the balance must suit. */
+    const uint32_t *rope_steps;
+    int context;
 } kq_balance_source;
 
 /* Fills kq_attention_op's `balance`, [key.heads][head_size]. It depends on the weights alone, and is the same on every
