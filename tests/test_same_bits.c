@@ -102,7 +102,7 @@ static void test_full_width_repeatedly(void **state) {
         kq_model_options options = {.cache_bits = bits};
         float *expected = logits_of(file, cpu, options, test_tokens(), LONG);
         for (int i = 0; i < REPEATS; i++) {
-            options.batch = i % 4 ? 512 - 11 * i : 4 + 2 * i;
+            options.batch = i % 2 ? 512 - 11 * i : 1 + i * i / 8;
             expect_logits(file, *gpu, options, expected, LONG);
         }
         free(expected);

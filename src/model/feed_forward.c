@@ -19,9 +19,9 @@ void kq_feed_forward(kq_net *net, const kq_value *x, const char *norm) {
     kq_add_residual(net, x, hidden.output, "ffn_down.weight", "ffn_down.bias");
 }
 
-/* Each token through the first half of each of its experts: one row of the result for each. */
-static const kq_value *start_experts(kq_net *net, const kq_value *x, const kq_vector *norm, const kq_route_op *route,
-                                     int width) {
+/* Each token through each of its experts: one row of the result for each. */
+static const kq_value *run_experts(kq_net *net, const kq_value *x, const kq_vector *norm, const kq_route_op *route,
+                                   int width) {
     const int experts = route->logits->width;
     const char *fused = "ffn_gate_up_exps.weight";
     kq_product hidden = {.output = kq_program_value(net->program, width, route->slots)};
@@ -30,28 +30,14 @@ static const kq_value *start_experts(kq_net *net, const kq_value *x, const kq_ve
         kq_net_part(net, "ffn_up_exps.weight", fused, net->width, (kq_slice){width, width, 2 * width}, experts);
     kq_multiply(net,
                 (kq_matmul_op){x, norm, .products = {hidden}, .expert_ids = route->expert_ids, .slots = route->slots});
-    return hidden.output;
-}
 
-/* The down products, and their weighted sum. `shared` is the shared expert's hidden value, or NULL. */
-static void end_experts(kq_net *net, const kq_route_op *route, const kq_value *hidden, const kq_value *shared,
-                        kq_combine_op combine) {
-    kq_program *program = net->program;
-    const int first = program->op_count;
-    if (shared) {
-        const kq_product down = kq_project(net, kq_net_matrix(net, "ffn_down_shexp.weight", shared->width, net->width));
-        kq_multiply(net, (kq_matmul_op){shared, .products = {down}});
-        combine.shared = down.output;
-    }
     const kq_product down = {
-        .weight = kq_net_experts(net, "ffn_down_exps.weight", hidden->width, net->width, route->logits->width),
-        .output = kq_program_value(program, net->width, route->slots),
+        .weight = kq_net_experts(net, "ffn_down_exps.weight", width, net->width, experts),
+        .output = kq_program_value(net->program, net->width, route->slots),
     };
-    kq_multiply(net, (kq_matmul_op){hidden, .products = {down}, .expert_ids = route->expert_ids, .slots = route->slots,
-                                    .input_per_slot = true});
-    combine.experts = down.output;
-    kq_program_add(program, (kq_op){KQ_OP_COMBINE, .combine = combine});
-    if (!program->status) program->ops[first].mixture_ops = program->op_count - first;
+    kq_multiply(net, (kq_matmul_op){hidden.output, .products = {down}, .expert_ids = route->expert_ids,
+                                    .slots = route->slots, .input_per_slot = true});
+    return down.output;
 }
 
 void kq_mixture_of_experts(kq_net *net, const kq_value *x, const char *norm, kq_experts_style style) {
@@ -74,8 +60,17 @@ void kq_mixture_of_experts(kq_net *net, const kq_value *x, const char *norm, kq_
     kq_route_op route = {router->output, .slots = slots};
     route.expert_ids = kq_program_value(net->program, slots, 1);
     route.weights = kq_program_value(net->program, slots, 1);
+    const int route_at = net->program->op_count;
     kq_program_add(net->program, (kq_op){KQ_OP_ROUTE, .route = route});
-    end_experts(
-        net, &route, start_experts(net, x, first.norm, &route, style.expert_width), shared->output,
-        (kq_combine_op){.weights = route.weights, .shared_gate = shared_gate->output, .output = x, .slots = slots});
+
+    kq_combine_op combine = {.weights = route.weights, .shared_gate = shared_gate->output, .output = x, .slots = slots};
+    if (style.shared_width) {
+        const kq_product down =
+            kq_project(net, kq_net_matrix(net, "ffn_down_shexp.weight", style.shared_width, net->width));
+        kq_multiply(net, (kq_matmul_op){shared->output, .products = {down}});
+        combine.shared = down.output;
+    }
+    combine.experts = run_experts(net, x, first.norm, &route, style.expert_width);
+    kq_program_add(net->program, (kq_op){KQ_OP_COMBINE, .combine = combine});
+    kq_program_end_mixture(net->program, route_at);
 }

@@ -103,6 +103,10 @@ typedef struct {
     const kq_value *logits;
     const kq_value *expert_ids, *weights; /* [slots] */
     int slots;
+    /* If not 0, this many ops from here are a whole mixture, which a back end may run as one: this op, the shared
+     * expert's down product if there is one, the experts' two products, and the combine. Nothing else reads what they
+     * pass on, their inputs last until the end, and the op before this one has the same input as the experts. */
+    int mixture_ops;
 } kq_route_op;
 
 /* output += the weighted sum of a token's `slots` rows of `experts`, plus sigmoid(shared_gate) * shared if present. */
@@ -141,9 +145,6 @@ typedef struct {
         kq_combine_op combine;
         kq_pick_op pick;
     };
-    /* On the first of the ops that end a mixture of experts, their number: the shared expert's down product if there is
-     * one, the routed experts', and the combine. Nothing else reads those products, so the ops may run as one. */
-    int mixture_ops;
     /* What attention and the delta rule remember: `memory_stride` bytes for each slot. It starts with any contents. */
     void *memory;
     size_t memory_stride;

@@ -131,6 +131,16 @@ void kq_program_add(kq_program *program, kq_op op) {
     program->ops[program->op_count++] = op;
 }
 
+void kq_program_end_mixture(kq_program *program, int first) {
+    if (program->status) return;
+    program->ops[first].route.mixture_ops = program->op_count - first;
+    for (const kq_op *op = program->ops + first; op < program->ops + program->op_count; op++) {
+        const kq_operands operands = kq_operands_of(op);
+        for (const kq_value *const *value = operands.inputs; *value; value++)
+            kq_buffer_of(*value)->last_op = program->op_count - 1;
+    }
+}
+
 void kq_program_end_stage(kq_program *program, kq_stage stage) {
     stage.first = program->stage_count ? program->stages[program->stage_count - 1].end : 0;
     stage.end = program->op_count;

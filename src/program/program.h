@@ -104,6 +104,8 @@ const kq_vector *kq_program_derived(kq_program *program, const char *name, int l
 /* `rows` is as in kq_buffer. */
 const kq_value *kq_program_value(kq_program *program, int width, int rows);
 void kq_program_add(kq_program *program, kq_op op);
+/* Declares the ops from the route at `first` on to be one mixture of experts. */
+void kq_program_end_mixture(kq_program *program, int first);
 /* Makes a stage of the ops that were added since the last one. */
 void kq_program_end_stage(kq_program *program, kq_stage stage);
 

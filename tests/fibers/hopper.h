@@ -19,10 +19,8 @@ static inline void kq_wgmma_whole_f16(float *c, int n, const uint32_t a[4], uint
     for (int i = 0; i < n / 2; i++) c[i] = (float)sums[i];
 }
 
-KQ_INLINE kq_quad kq_load_operands(const uint8_t *address) {
-    const uint32_t *words = (const uint32_t *)address + kq_thread() % KQ_WARP;
-    return (kq_quad){{words[0], words[32], words[64], words[96]}};
-}
+KQ_INLINE void kq_copy_quad(void *to, const void *from) { *(kq_quad *)to = *(const kq_quad *)from; }
+KQ_INLINE void kq_arrive_after_copies(kq_barrier *barrier) { kq_barrier_arrive(barrier); }
 
 KQ_INLINE void kq_wgmma_begin(void) {}
 KQ_INLINE void kq_wgmma_commit(void) {}

@@ -71,6 +71,8 @@ static inline void kq_barrier_arrive(kq_barrier *barrier) {
 }
 
 KQ_INLINE void kq_yield_shared(void) {}
+KQ_INLINE void kq_see_earlier(void) {}
+KQ_INLINE void kq_linger(void) {}
 
 #define KQ_STAGES(ring_depth) ((ring_depth) > 0)
 

@@ -1,24 +1,24 @@
 /* The route, combine and pick ops. */
 #include "backend/gpu/matrices.h"
 
+kq_route_args kq_route_args_of(const kq_route_op *op, int tokens) {
+    return (kq_route_args){kq_gpu_rows_of(op->logits),  kq_gpu_rows_of(op->expert_ids),
+                           kq_gpu_rows_of(op->weights), tokens,
+                           op->logits->width,           op->slots};
+}
+
 static kq_status launch_route(kq_gpu_queue *queue, const kq_op *whole) {
-    const kq_route_op *op = &whole->route;
-    const kq_route_args args = {kq_gpu_rows_of(op->logits),  kq_gpu_rows_of(op->expert_ids),
-                                kq_gpu_rows_of(op->weights), queue->batch->tokens,
-                                op->logits->width,           op->slots};
+    const kq_route_args args = kq_route_args_of(&whole->route, queue->batch->tokens);
     return kq_gpu_launch(queue, KQ_KERNEL_route, kq_blocks_for_warps(args.tokens, KQ_CHOOSE_THREADS), KQ_CHOOSE_THREADS,
                          0, &args);
 }
 
-kq_combine_args kq_combine_args_of(const kq_combine_op *op, int tokens) {
-    return (kq_combine_args){kq_gpu_rows_of(op->experts), kq_gpu_rows_of(op->weights),
-                             kq_gpu_rows_of(op->shared),  kq_gpu_rows_of(op->shared_gate),
-                             kq_gpu_rows_of(op->output),  tokens,
-                             op->output->width,           op->slots};
-}
-
 static kq_status launch_combine(kq_gpu_queue *queue, const kq_op *whole) {
-    const kq_combine_args args = kq_combine_args_of(&whole->combine, queue->batch->tokens);
+    const kq_combine_op *op = &whole->combine;
+    const kq_combine_args args = {kq_gpu_rows_of(op->experts), kq_gpu_rows_of(op->weights),
+                                  kq_gpu_rows_of(op->shared),  kq_gpu_rows_of(op->shared_gate),
+                                  kq_gpu_rows_of(op->output),  queue->batch->tokens,
+                                  op->output->width,           op->slots};
     return kq_gpu_launch(queue, KQ_KERNEL_combine, args.tokens * KQ_DIVIDE_UP(args.width, KQ_CHOOSE_THREADS),
                          KQ_CHOOSE_THREADS, 0, &args);
 }

@@ -6,6 +6,7 @@
 
 enum {
     LEAST_TOKENS = 2,
+    ENOUGH_STAGES = 3,       /* for few tokens: more requests in flight only get in each other's way */
     SMALL_BYTES = 8 << 20,   /* of weights, which a kernel brings into the cache while the one before it runs */
     LEAST_EXPERT_TOKENS = 2, /* on average */
     LEAST_ROWS = 256,        /* a smaller matrix is worth taking only in another's launch */
@@ -92,6 +93,20 @@ static int choose_width(const kq_gpu *gpu, const kq_format *format, const kq_hop
     return best;
 }
 
+int kq_hopper_shape(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_gpu_routing *routing) {
+    int forms = 0;
+    for (int i = 0; i < plan->count; i++) {
+        const kq_format *format = plan->launches[i].format;
+        kq_hopper_args *args = &plan->launches[i].args;
+        args->routing = *routing;
+        plan->launches[i].width = choose_width(gpu, format, args);
+        args->routing.job_rows = 16 << plan->launches[i].width;
+        if (kq_takes_records(format, args->routing.job_rows)) forms |= KQ_RECORD_FORM(format->family);
+        else forms |= KQ_SHEET_FORM(format->family) | (routing->ids ? KQ_PLACED_FORM : 0);
+    }
+    return forms;
+}
+
 kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_quantize_args *quantized,
                            float *handover) {
     const kq_gpu *gpu = queue->gpu;
@@ -101,23 +116,24 @@ kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_q
         const kq_format *format = plan->launches[index].format;
         kq_hopper_args *args = &plan->launches[index].args;
         args->steps = quantized->input.steps;
-        args->routing = quantized->routing;
-        args->sheets = quantized->sheets[format->family];
+        const int tokens = args->routing.job_rows;
+        args->input = (kq_takes_records(format, tokens) ? quantized->records : quantized->sheets)[format->family];
         args->codebooks = gpu->codebooks;
         args->handover = handover;
         args->flags = quantized->zeros + (size_t)index * kq_hopper_flag_count(gpu);
 
-        const int width = choose_width(gpu, format, args);
-        const int kernel = KQ_KERNEL_hopper_matmul + KQ_HOPPER_WIDTHS * kq_gpu_format_index(format) + width;
-        const int tokens = args->routing.job_rows = 16 << width;
+        const int kernel =
+            KQ_KERNEL_hopper_matmul + KQ_HOPPER_WIDTHS * kq_gpu_format_index(format) + plan->launches[index].width;
         const int64_t patches = count_patches(args, tokens);
         const bool shares = KQ_HOPPER_BLOCKS(tokens) == 2 && patches >= 2 * (int64_t)gpu->multiprocessors;
         const int blocks = (int)KQ_MIN(patches, gpu->multiprocessors << shares);
+        const int shared_bytes = shares ? KQ_HOPPER_BLOCK_SHARED(tokens) : KQ_HOPPER_SHARED;
+        args->stages = KQ_MIN(kq_stages_within(format, tokens, shared_bytes), ENOUGH_STAGES + shares);
+        args->streams = args->routing.rows <= (int64_t)tokens * args->routing.experts;
         args->cuts = args->routing.ids || patches % blocks;
         const kq_gpu_prefetch small = {args->products->data, (int)KQ_MIN(args->products->expert_bytes, SMALL_BYTES)};
         if (!args->routing.ids) kq_divide_prefetch((kq_gpu_prefetch[2]){small}, blocks, args->own_weights);
-        KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)kernel, blocks, KQ_HOPPER_THREADS,
-                             shares ? KQ_HOPPER_BLOCK_SHARED(tokens) : KQ_HOPPER_SHARED, args));
+        KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)kernel, blocks, KQ_HOPPER_THREADS, shared_bytes, args));
     }
     return KQ_OK;
 }

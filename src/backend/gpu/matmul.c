@@ -6,7 +6,7 @@
 /* Of the next op's weights: about what memory delivers between two kernels. More only delays the kernel that asks. */
 enum { PREFETCHED_BYTES = 6 << 20 };
 
-enum { MANY_ROWS_WARPS = 10, SORTING_WARPS = 8 };
+enum { MANY_ROWS_WARPS = 10, SORTING_WARPS = 8, SORTED_BY_A_WARP = 256 };
 
 #define TYPE_ID(name) &kq_##name.format.type.id,
 static const uint32_t *const quantized_ids[] = {KQ_FORMATS(TYPE_ID)};
@@ -51,9 +51,24 @@ static bool uses_family(const kq_matmul_op *op, int family) {
     return false;
 }
 
-kq_gpu_input kq_gpu_input_of(const kq_matmul_op *op, int rows) {
+kq_gpu_routing kq_gpu_routing_of(const kq_matmul_op *op, int tokens) {
+    const int slots = op->expert_ids ? op->slots : 1;
+    const int divisor = op->input_per_slot ? 1 : slots;
+    const kq_gpu_rows ids = kq_gpu_rows_of(op->expert_ids);
+    return (kq_gpu_routing){.ids = (const int32_t *)ids.data,
+                            .stride = ids.stride,
+                            .bad_id = op->bad_id,
+                            .slots = slots,
+                            .experts = op->products[0].weight->experts,
+                            .rows = tokens * slots,
+                            .job_rows = 1,
+                            .input_divisor = divisor,
+                            .input_reciprocal = KQ_DIVIDE_UP(1u << 31, (unsigned)divisor)};
+}
+
+kq_gpu_input kq_gpu_input_of(const kq_matmul_op *op, int tokens) {
     const kq_value *input = op->input;
-    const int columns = op->products[0].weight->columns;
+    const int columns = op->products[0].weight->columns, rows = op->input_per_slot ? tokens * op->slots : tokens;
     return (kq_gpu_input){
         .data = input->data,
         .stride = input->stride,
@@ -72,21 +87,10 @@ kq_gpu_input kq_gpu_input_of(const kq_matmul_op *op, int rows) {
 /* Describes the op for `tokens` tokens, with room for every form of the input that its kernels might want. */
 static kq_quantize_args lay_out(const kq_gpu *gpu, const kq_matmul_op *op, int tokens, kq_carving *carving,
                                 float **handover) {
-    const int slots = op->expert_ids ? op->slots : 1, divisor = op->input_per_slot ? 1 : slots, rows = tokens * slots;
-    const int experts = op->products[0].weight->experts;
-    kq_quantize_args args = {
-        .input = kq_gpu_input_of(op, rows / divisor),
-        .routing = {.bad_id = op->bad_id,
-                    .slots = slots,
-                    .experts = experts,
-                    .rows = rows,
-                    .job_rows = 1,
-                    .input_divisor = divisor},
-    };
+    kq_quantize_args args = {.input = kq_gpu_input_of(op, tokens), .routing = kq_gpu_routing_of(op, tokens)};
+    const int rows = args.routing.rows, experts = args.routing.experts;
     if (op->expert_ids) {
-        args.routing.ids = op->expert_ids->data;
-        args.routing.stride = op->expert_ids->stride;
-        args.routing.order = kq_carve(carving, sizeof(int32_t) * 2 * rows);
+        args.routing.order = kq_carve(carving, sizeof(int32_t) * rows);
         args.routing.places = kq_carve(carving, sizeof(int32_t) * rows);
         args.routing.job_count = kq_carve(carving, sizeof(int32_t));
         args.routing.counters = kq_carve(carving, sizeof(int32_t) * 2 * (experts + 1));
@@ -111,9 +115,9 @@ static size_t workspace_bytes(const kq_gpu *gpu, const kq_op *op, const kq_limit
 }
 
 void kq_find_upcoming(const kq_gpu_queue *queue, const kq_op *op, kq_gpu_prefetch upcoming[2]) {
-    do op++;
+    do op += op->kind == KQ_OP_ROUTE && op->route.mixture_ops ? op->route.mixture_ops : 1;
     while (op < queue->end && op->kind != KQ_OP_MATMUL);
-    if (op == queue->end || op->matmul.expert_ids || op->mixture_ops) return;
+    if (op == queue->end || op->matmul.expert_ids) return;
     const kq_product *first = op->matmul.products;
     const kq_weight *weights[2] = {first->weight, first->gate};
     if (!first->gate && op->matmul.product_count > 1) weights[1] = first[1].weight;
@@ -127,30 +131,40 @@ void kq_find_upcoming(const kq_gpu_queue *queue, const kq_op *op, kq_gpu_prefetc
 /* Few rows want the least delay, so a warp for each step; many want many small blocks. */
 static kq_status launch_quantize(kq_gpu_queue *queue, kq_quantize_args *args) {
     const kq_gpu_input *input = &args->input;
-    args->sorts = args->routing.order;
-    if (args->routing.places) { /* the rows' places must be known first */
+    if (args->sorts && args->routing.places) { /* the rows' places must be known first */
         KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_quantize, 1, KQ_QUANTIZE_THREADS, 0, args));
         args->sorts = false;
     }
     int warps = KQ_MIN(input->steps, KQ_QUANTIZE_THREADS / KQ_WARP);
     if (input->rows * input->steps > queue->gpu->multiprocessors * KQ_WARP)
         warps = KQ_MIN(KQ_DIVIDE_UP(input->steps, input->norm ? 2 : 4), MANY_ROWS_WARPS);
-    if (args->sorts) warps = KQ_MAX(warps, SORTING_WARPS);
+    if (args->sorts) warps = KQ_MAX(warps, KQ_MAX(SORTING_WARPS, KQ_MIN(args->routing.rows / SORTED_BY_A_WARP, 16)));
     return kq_gpu_launch(queue, KQ_KERNEL_quantize, 1 + input->rows, warps * KQ_WARP, 0, args);
 }
 
-static int wanted_forms(const kq_matmul_args *args, const kq_hopper_plan *plan) {
-    int forms = plan->count && args->routing.ids ? KQ_PLACED_FORM : 0;
+static int record_forms(const kq_matmul_args *args) {
+    int forms = 0;
     for (int i = 0; i < 2 * args->product_count; i++)
         if (args->products[i / 2].side[i % 2].data) forms |= KQ_RECORD_FORM(args->products[i / 2].side[i % 2].family);
-    for (int i = 0; i < plan->count; i++) forms |= KQ_SHEET_FORM(plan->launches[i].format->family);
     return forms;
+}
+
+/* The experts' second product finds in the workspace what their first one sorted. */
+static bool needs_sorting(kq_gpu_queue *queue, const kq_op *op, const kq_gpu_routing *routing) {
+    const kq_gpu_sorting last = queue->sorted;
+    queue->sorted = (kq_gpu_sorting){op + 1, routing->ids, routing->experts, routing->job_rows, routing->places};
+    return routing->order && !(op->matmul.input_per_slot && last.next == op && last.ids == routing->ids &&
+                               last.experts == routing->experts && last.job_rows == routing->job_rows &&
+                               last.placed == queue->sorted.placed);
 }
 
 static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
     const kq_gpu *gpu = queue->gpu;
     const kq_matmul_op *op = &whole->matmul;
     const int tokens = op->outputs_only ? queue->batch->outputs : queue->batch->tokens;
+    kq_matvec_launch matvec;
+    if (kq_gpu_plan_matvec(gpu, op, tokens, &matvec)) return kq_gpu_launch_matvec(queue, &matvec, whole);
+
     float *handover = NULL;
     kq_quantize_args quantize = lay_out(gpu, op, tokens, &(kq_carving){queue->workspace}, &handover);
     if (op->outputs_only) quantize.input.gather = queue->step;
@@ -158,21 +172,16 @@ static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
     kq_matmul_args args = {.input = quantize.input, .routing = quantize.routing, .codebooks = {gpu->codebooks}};
     memcpy(args.records, quantize.records, sizeof args.records);
     kq_hopper_plan plan = {0};
-    /* Rows that seldom share an expert gain nothing from being sorted. */
-    const bool row_by_row = tokens == 1 || (op->expert_ids && args.routing.rows <= args.routing.experts);
     for (const kq_product *product = op->products; product < op->products + op->product_count; product++)
-        if (row_by_row || !handover || !kq_hopper_take(gpu, &plan, product, &quantize.routing))
-            kq_gpu_add_product(&args, product);
+        if (!handover || !kq_hopper_take(gpu, &plan, product, &quantize.routing)) kq_gpu_add_product(&args, product);
 
     if (!plan.count) kq_find_upcoming(queue, whole, args.upcoming);
-    kq_matvec_launch matvec;
-    if (row_by_row && kq_gpu_plan_matvec(gpu, &args, &matvec))
-        return kq_gpu_launch_matvec(queue, &matvec, args.upcoming);
-
     const kq_gpu_kernel kernel = args.product_count ? kq_gpu_choose_batch_kernel(gpu, &args) : KQ_KERNEL_COUNT;
-    if (!plan.count) quantize.routing = args.routing, quantize.routing.places = NULL;
+    if (!plan.count) quantize.routing = args.routing;
     quantize.zero_count = plan.count * kq_hopper_flag_count(gpu);
-    quantize.forms = wanted_forms(&args, &plan);
+    quantize.forms = record_forms(&args) | kq_hopper_shape(gpu, &plan, &quantize.routing);
+    if (!(quantize.forms & KQ_PLACED_FORM)) quantize.routing.places = NULL;
+    quantize.sorts = needs_sorting(queue, whole, &quantize.routing);
     KQ_TRY(launch_quantize(queue, &quantize));
     if (args.product_count) KQ_TRY(kq_gpu_launch_batch(queue, kernel, &args));
     return kq_hopper_launch(queue, &plan, &quantize, handover);

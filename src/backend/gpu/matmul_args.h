@@ -48,10 +48,10 @@ typedef struct {
     size_t stride;
     int32_t *bad_id;
     int32_t slots, experts;
-    int32_t rows, job_rows; /* of the output; the most in a job */
-    int32_t input_divisor;  /* output row / this is the input row */
-    /* Where the rows are sorted by expert, in the workspace; NULL if they are taken as they come. The order has the
-     * output rows, and then, without `places`, their input rows. */
+    int32_t rows, job_rows;    /* of the output; the most in a job */
+    int32_t input_divisor;     /* output row / this is the input row */
+    uint32_t input_reciprocal; /* 2^31 / input_divisor, rounded up */
+    /* Where the rows are sorted by expert, in the workspace; NULL if they are taken as they come. */
     int32_t *order, *job_count, *counters;
     kq_gpu_job *jobs;
     int32_t *places; /* if set, where each output row stands when every job is given job_rows */
@@ -121,10 +121,13 @@ typedef struct {
     kq_gpu_routing routing;
     kq_gpu_codebooks codebooks;
     kq_gpu_prefetch upcoming[2];
-    int32_t records_at, squares_at, ring_at;
-    int32_t step_reciprocal; /* 2^16 / input.steps, rounded up */
-    bool awaits_routing;
-
+    int32_t records_at, squares_at, ring_at; /* the expert of a kernel that routes follows the squares */
+    int32_t step_reciprocal;                 /* 2^16 / input.steps, rounded up */
+    int32_t blocks;                          /* that have work */
+    int32_t row_blocks;                      /* for each row of the output */
+    kq_route_args route;                     /* if it has logits, the kernel routes for itself */
+    bool follows_wait;                       /* see kq_follows_wait */
+    bool lingers;                            /* whether blocks without work stay a while */
     kq_matvec_share shares[KQ_GPU_PRODUCTS];
 } kq_matvec_args;
 
@@ -133,18 +136,15 @@ typedef struct {
     kq_gpu_input input;
 } kq_mixture_part;
 
-/* Few enough to share a multiprocessor's registers with the one-token kernel. */
 enum { KQ_MIXTURE_THREADS = 18 * KQ_WARP };
 
 typedef struct {
     kq_mixture_part parts[2]; /* the routed experts, the shared one */
-    kq_combine_args combine;
-    kq_gpu_rows ids;
+    kq_route_args route;
+    kq_gpu_rows shared_gate, output;
     kq_gpu_codebooks codebooks;
-    kq_gpu_prefetch upcoming[2];
-    int32_t tiles, items;
-    int32_t records_at, ring_at, ring_depth, slot_bytes, terms_at, area_bytes;
-    bool awaits_routing;
+    int32_t width, tiles, items, blocks;
+    int32_t records_at, ring_at, ring_depth, slot_bytes, terms_at, area_bytes, results_at;
 } kq_mixture_args;
 
 /* For the split and sweep kernels. */
@@ -172,7 +172,9 @@ enum {
     KQ_MAX_TOKEN_GROUPS = 4,
 };
 
-/* For a block that takes a square of this many float rows and tokens. */
+/* For a team that takes a square of this many float rows and tokens. A block has at most KQ_FLOAT_TEAMS. */
+#define KQ_FLOAT_TEAMS(side) (256 / KQ_FLOAT_THREADS(side))
+#define KQ_FLOAT_TEAM_SHARED(side) (KQ_FLOAT_SHARED(side) + (side) * (side) * (int)sizeof(float))
 #define KQ_FLOAT_THREADS(side) ((side) * (side) / 16)
 #define KQ_FLOAT_SHARED(side) ((side) * (2 * KQ_SLAB + 4) * (int)sizeof(float))
 
@@ -195,18 +197,47 @@ enum {
 };
 
 /* With up to 32 tokens a block is bound by the delays in decoding, and two share a multiprocessor. */
-#define KQ_HOPPER_BLOCKS(n) ((n) <= 32 ? 2 : 1)
+enum { KQ_FEW_TOKENS = 32, KQ_MAX_STAGES = 8, KQ_STAGE_BARRIER_BYTES = 256 };
+#define KQ_HOPPER_BLOCKS(n) ((n) <= KQ_FEW_TOKENS ? 2 : 1)
 #define KQ_HOPPER_BLOCK_SHARED(n) ((KQ_HOPPER_SHARED + 1024) / KQ_HOPPER_BLOCKS(n) - 1024)
 #define KQ_HANDOVER_FLOATS(n) (KQ_PANEL_TILES * KQ_TILE_ROWS * (n))
+
+/* A stage is one step of a patch: its tokens, as records or as a sheet's bundles and margin, and then its weights. */
+enum { KQ_PADDED_RECORD = 336 }; /* puts the same word of eight records in eight banks */
+
+KQ_INLINE bool kq_takes_records(const kq_format *format, int n) {
+    return format->family == KQ_FAMILY_WIDE && n <= KQ_FEW_TOKENS;
+}
+
+KQ_INLINE int kq_margin_at(int n) { return n / KQ_BUNDLE_ROWS * KQ_BUNDLE_BYTES; }
+
+KQ_INLINE int kq_margin_bytes(const kq_format *format, int n) {
+    return format->family == KQ_FAMILY_WIDE ? 4 * n : format->has_min ? 32 * n : 0;
+}
+
+KQ_INLINE int kq_weights_at(const kq_format *format, int n) {
+    return kq_takes_records(format, n) ? n * KQ_PADDED_RECORD : kq_margin_at(n) + kq_margin_bytes(format, n);
+}
+
+KQ_INLINE int kq_stage_bytes(const kq_format *format, int n) {
+    return kq_weights_at(format, n) + KQ_PANEL_TILES * kq_tile_bytes(format, KQ_STEP);
+}
+
+KQ_INLINE int kq_stages_at(const kq_format *format) { return KQ_STAGE_BARRIER_BYTES + 4 * format->codebook_entries; }
+
+KQ_INLINE int kq_stages_within(const kq_format *format, int n, int shared_bytes) {
+    return KQ_MIN((shared_bytes - kq_stages_at(format)) / kq_stage_bytes(format, n), KQ_MAX_STAGES);
+}
 
 /* Products of one format. */
 typedef struct {
     kq_hopper_product products[KQ_GPU_PRODUCTS];
-    int32_t product_count, panels, steps;
+    int32_t product_count, panels, steps, stages;
     kq_gpu_routing routing; /* a job is a patch's tokens */
-    const uint8_t *sheets;
+    const uint8_t *input;   /* records or sheets */
     const uint32_t *codebooks;
     kq_gpu_prefetch own_weights[2];
+    bool streams;    /* whether most weights are read only once */
     bool cuts;       /* whether the patches may not come out even */
     float *handover; /* KQ_HANDOVER_FLOATS for each block */
     int32_t *flags;  /* zeroed: a ticket, then one for each consumer warp of each block */

@@ -6,8 +6,10 @@
 
 int kq_gpu_format_index(const kq_format *format);
 kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight);
-kq_gpu_input kq_gpu_input_of(const kq_matmul_op *op, int rows);
-kq_combine_args kq_combine_args_of(const kq_combine_op *op, int tokens);
+kq_gpu_input kq_gpu_input_of(const kq_matmul_op *op, int tokens);
+/* With the rows as they come. */
+kq_gpu_routing kq_gpu_routing_of(const kq_matmul_op *op, int tokens);
+kq_route_args kq_route_args_of(const kq_route_op *op, int tokens);
 
 /* Widens the range to hold this weight's codebook. The weight may be NULL. */
 void kq_add_codebook(kq_gpu_codebooks *used, const kq_weight *weight);
@@ -35,31 +37,30 @@ static inline int kq_codebooks_end(kq_gpu_codebooks codebooks) {
     return KQ_RING_BARRIER_BYTES + (4 * codebooks.words << codebooks.doublings);
 }
 
-/* ---- matvec.c: one token ---- */
+/* ---- matvec.c: one row at a time ---- */
 
 enum { KQ_TERM_BYTES = KQ_TILE_ROWS * sizeof(float) };
 
-/* A matvec lets its successor start only once all before it have ended, the routing among them. */
-static inline bool kq_awaits_routing(const kq_gpu_queue *queue) { return queue->previous != KQ_KERNEL_matvec; }
-
 typedef struct {
     kq_matvec_args args;
-    int blocks, warps, shared_bytes;
+    int warps, shared_bytes;
 } kq_matvec_launch;
 
-/* False if the kernel cannot take these products; the kernels for several tokens then can. */
-bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matvec_launch *launch);
-kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, const kq_gpu_prefetch upcoming[2]);
+/* False if the kernel cannot take the op, or if those for several tokens are faster. */
+bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_op *op, int tokens, kq_matvec_launch *launch);
+kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, const kq_op *op);
 
-/* ---- mixture.c: the end of a mixture of experts ---- */
+/* ---- mixture.c: a whole mixture of experts ---- */
 
 typedef struct {
+    kq_matvec_launch first;
     kq_mixture_args args;
-    int blocks, warps, shared_bytes;
+    int warps, shared_bytes;
 } kq_mixture_launch;
 
-/* False unless the ops from `first` on end a mixture that the kernel takes. */
-bool kq_gpu_plan_mixture(const kq_gpu_queue *queue, const kq_op *first, kq_mixture_launch *launch);
+/* False unless this op opens a mixture that two kernels can take. */
+bool kq_gpu_plan_mixture(const kq_gpu_queue *queue, const kq_op *op, kq_mixture_launch *launch);
+kq_status kq_gpu_launch_mixture(kq_gpu_queue *queue, kq_mixture_launch *launch, const kq_op *op);
 
 /* ---- warp_matmul.c: several tokens, with a tile to a warp ---- */
 
@@ -83,6 +84,7 @@ typedef struct {
     struct {
         const kq_format *format;
         bool gated; /* it reads what an earlier launch wrote */
+        int width;  /* of KQ_HOPPER_WIDTHS */
         kq_hopper_args args;
     } launches[KQ_HOPPER_LAUNCHES];
 } kq_hopper_plan;
@@ -96,6 +98,9 @@ size_t kq_hopper_sheets(const kq_gpu *gpu, int rows, int experts);
 /* Adds a product to the plan, unless it is one for the other kernels. For a routed one it sets the rows of a job. */
 bool kq_hopper_take(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_product *product, kq_gpu_routing *routing);
 
-/* `quantized` made the sheets, and cleared kq_hopper_flag_count flags for each launch. */
+/* Chooses each launch's width. Returns the forms that they want the input in. */
+int kq_hopper_shape(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_gpu_routing *routing);
+
+/* `quantized` made those forms, and cleared kq_hopper_flag_count flags for each launch. */
 kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_quantize_args *quantized,
                            float *handover);

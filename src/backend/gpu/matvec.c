@@ -1,9 +1,9 @@
-/* Launching the one-token kernel: how the blocks share out the products, and divide their shared memory. */
+/* Launching the kernel for one row at a time: how the blocks share out the products, and divide their shared memory. */
 #include <limits.h>
 
 #include "backend/gpu/matrices.h"
 
-enum { MOST_WARPS = KQ_SPLIT_THREADS / KQ_WARP, MOST_DEPTH = 3 };
+enum { MOST_WARPS = KQ_SPLIT_THREADS / KQ_WARP, MOST_DEPTH = 3, FEW_ITEMS = 4, MANY_TILES = 8 };
 
 static int count_tiles(const kq_gpu_product *product) { return KQ_DIVIDE_UP(product->rows, KQ_TILE_ROWS); }
 
@@ -26,7 +26,10 @@ static int share_out(kq_matvec_args *args, int count, int blocks) {
     for (kq_matvec_share *share = args->shares; share < args->shares + count; used += share++->blocks) {
         const int tiles = count_tiles(&share->product);
         share->block_tiles = KQ_DIVIDE_UP(tiles, share->blocks);
-        share->blocks = KQ_DIVIDE_UP(tiles, share->block_tiles);
+        const int fuller = tiles - (share->block_tiles - 1) * share->blocks;
+        /* A few blocks alone cannot keep memory busy, which matters if their last tile is much of their work. */
+        if (share->block_tiles < MANY_TILES && 8 * fuller < 3 * share->blocks)
+            share->blocks = KQ_DIVIDE_UP(tiles, share->block_tiles);
         share->fuller_blocks = tiles - (share->block_tiles - 1) * share->blocks;
         share->first_block = used;
     }
@@ -63,14 +66,33 @@ static int plan_share(const kq_gpu *gpu, const kq_matvec_args *args, kq_matvec_s
     const int unit_bytes = share->area_bytes << share->paired, wanted_tiles = KQ_MIN(share->block_tiles, 2 * team);
     share->slot_bytes = side->family == KQ_FAMILY_FLOAT ? 0 : KQ_MAX(side[0].step_bytes, side[1].step_bytes);
     const int ring_room = room - KQ_MAX(KQ_MIN(wanted_tiles * unit_bytes, room / 4), unit_bytes);
-    const int depth = KQ_MIN(KQ_DIVIDE_UP(share->block_tiles * steps, team), share->slot_bytes ? MOST_DEPTH : 1);
+    /* Routed weights come late, and a warp with few of them would still be asking when the first were there. */
+    const int warp_items = KQ_DIVIDE_UP(share->block_tiles * steps, team);
+    const bool one_slot = !share->slot_bytes || (args->routing.ids && warp_items <= FEW_ITEMS);
+    const int depth = one_slot ? 1 : KQ_MIN(warp_items, MOST_DEPTH);
     share->ring_depth = gpu->hopper ? KQ_MAX(KQ_MIN(depth, ring_room / KQ_MAX(warps * share->slot_bytes, 1)), 1) : 0;
     share->terms_at = args->ring_at + warps * share->ring_depth * share->slot_bytes;
     share->round_tiles = KQ_MIN(wanted_tiles, (gpu->shared_bytes - share->terms_at) / unit_bytes);
     return share->round_tiles > 0 ? share->terms_at + share->round_tiles * unit_bytes : INT_MAX;
 }
 
-bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matvec_launch *launch) {
+/* Routed rows that seldom share an expert gain nothing from being sorted. Other rows each decode all the weights, which
+ * for small matrices takes less than a kernel to quantize the rows first. */
+static bool is_fastest(const kq_gpu *gpu, const kq_matmul_args *whole) {
+    enum { SPARE_STEPS = 64 }; /* of each multiprocessor */
+    const kq_gpu_routing *routing = &whole->routing;
+    if (routing->ids) return routing->rows <= KQ_MAX(routing->experts, routing->slots);
+    const int64_t steps = (int64_t)whole->units * whole->sides * whole->input.steps;
+    return routing->rows <= KQ_TOKEN_GROUP &&
+           (routing->rows - 1) * steps <= (int64_t)SPARE_STEPS * gpu->multiprocessors;
+}
+
+bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_op *op, int tokens, kq_matvec_launch *launch) {
+    kq_matmul_args described = {
+        .input = kq_gpu_input_of(op, tokens), .routing = kq_gpu_routing_of(op, tokens), .codebooks = {gpu->codebooks}};
+    const kq_matmul_args *whole = &described;
+    for (int i = 0; i < op->product_count; i++) kq_gpu_add_product(&described, op->products + i);
+    if (!is_fastest(gpu, whole)) return false;
     const kq_gpu_input *input = &whole->input;
     const int count = whole->product_count, jobs = whole->routing.rows;
     kq_matvec_args *args = &launch->args;
@@ -86,7 +108,9 @@ bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matve
         if (side[1].data && side[1].family != side[0].family) return false;
         if (i < count) record_bytes = KQ_MAX(record_bytes, kq_record_bytes(side->family));
     }
-    launch->blocks = jobs * share_out(args, count, jobs > 1 ? job_blocks(gpu, args, jobs) : gpu->multiprocessors);
+    args->row_blocks =
+        share_out(args, count, op->expert_ids ? job_blocks(gpu, args, jobs) : gpu->multiprocessors / jobs);
+    args->blocks = jobs * args->row_blocks;
     for (int i = 0; i < count; i++)
         items = KQ_MAX(items, (args->shares[i].block_tiles * input->steps) << args->shares[i].paired);
     launch->warps = KQ_MIN(KQ_ROUND_UP(items, 2), MOST_WARPS);
@@ -94,7 +118,7 @@ bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matve
     kq_spread_codebooks(gpu, &args->codebooks, items);
     args->records_at = kq_codebooks_end(args->codebooks);
     args->squares_at = args->records_at + input->steps * record_bytes;
-    args->ring_at = KQ_ROUND_UP(args->squares_at + input->steps * (int)sizeof(float), 128);
+    args->ring_at = KQ_ROUND_UP(args->squares_at + (input->steps + 1) * (int)sizeof(float), 128);
     launch->shared_bytes = 0;
     for (int i = 0; i < count; i++) {
         const int bytes = plan_share(gpu, args, args->shares + i, launch->warps);
@@ -103,12 +127,19 @@ bool kq_gpu_plan_matvec(const kq_gpu *gpu, const kq_matmul_args *whole, kq_matve
     return input->plain && launch->shared_bytes <= gpu->shared_bytes;
 }
 
-kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, const kq_gpu_prefetch upcoming[2]) {
+kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, const kq_op *op) {
     kq_matvec_args *args = &launch->args;
+    if (op->matmul.outputs_only) args->input.gather = queue->step;
     /* If the rings hold nearly all the weights, memory would idle until the next kernel starts. */
     const kq_matvec_share *first = args->shares;
-    if (first->ring_depth * launch->warps * 3 / 2 >= (first->block_tiles * args->input.steps) << first->paired)
-        kq_divide_prefetch(upcoming, launch->blocks, args->upcoming);
-    args->awaits_routing = kq_awaits_routing(queue);
-    return kq_gpu_launch(queue, KQ_KERNEL_matvec, launch->blocks, launch->warps * KQ_WARP, launch->shared_bytes, args);
+    const int items = (first->block_tiles * args->input.steps) << first->paired;
+    if (!args->routing.ids && first->ring_depth * launch->warps * 3 / 2 >= items) {
+        kq_find_upcoming(queue, op, args->upcoming);
+        kq_divide_prefetch(args->upcoming, kq_padded_blocks(queue->gpu, args->blocks), args->upcoming);
+    }
+    args->follows_wait = kq_follows_wait(queue);
+    /* The shortest kernels would end later for it. A router's floats are few, but slow. */
+    args->lingers = items >= FEW_ITEMS * MOST_WARPS || first->product.side->family == KQ_FAMILY_FLOAT;
+    return kq_gpu_launch_evenly(queue, KQ_KERNEL_matvec, args->blocks, launch->warps * KQ_WARP, launch->shared_bytes,
+                                args);
 }

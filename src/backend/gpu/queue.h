@@ -5,6 +5,14 @@
 #include "backend/gpu/gpu.h"
 #include "backend/gpu/layout.h"
 
+/* How a product has left its rows sorted. */
+typedef struct {
+    const kq_op *next;
+    const int32_t *ids;
+    int experts, job_rows;
+    bool placed;
+} kq_gpu_sorting;
+
 typedef struct {
     kq_gpu *gpu;
     void *stream;
@@ -16,6 +24,8 @@ typedef struct {
     const kq_op *end; /* of the ops that will run */
     bool overlaps;    /* whether the next kernel may start before the one before it ends */
     kq_gpu_kernel previous;
+    int room_beside; /* the shared memory that the last kernel leaves, if it has a block on every multiprocessor */
+    kq_gpu_sorting sorted;
     uint64_t *stamp; /* if set, kernels raise it to the time at which they end */
 } kq_gpu_queue;
 
@@ -35,11 +45,28 @@ extern const kq_kernel kq_gpu_op_kernels[KQ_OP_KINDS];
 kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes,
                         const void *args);
 
+/* Blocks that start early go where there is most room, so two of them would take each multiprocessor that the kernel
+ * before leaves idle. This launches a block for each, of which those from `blocks` on must only keep their place. */
+kq_status kq_gpu_launch_evenly(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes,
+                               const void *args);
+
+static inline int kq_padded_blocks(const kq_gpu *gpu, int blocks) {
+    return gpu->hopper ? KQ_MAX(blocks, gpu->multiprocessors) : blocks;
+}
+
+/* The driver takes this much shared memory for each block, and a kernel's own variables take less. */
+enum { KQ_RESERVED_SHARED = 1024 };
+
+/* These kernels let the next start only when all before them have ended, so that it can read what those wrote. */
+static inline bool kq_follows_wait(const kq_gpu_queue *queue) {
+    return queue->previous == KQ_KERNEL_matvec || queue->previous == KQ_KERNEL_split_1;
+}
+
 static inline int kq_blocks_for_warps(int warps, int threads) { return KQ_DIVIDE_UP(warps, threads / KQ_WARP); }
 
 /* Shared memory enough that blocks which start early cannot crowd onto a few multiprocessors. */
 static inline int kq_spreading_shared(const kq_gpu *gpu, int blocks, int needed) {
-    const int share = gpu->shared_bytes / (KQ_DIVIDE_UP(blocks, gpu->multiprocessors) + 1) + 1024;
+    const int share = gpu->shared_bytes / (KQ_DIVIDE_UP(blocks, gpu->multiprocessors) + 1) + KQ_RESERVED_SHARED;
     return gpu->hopper ? KQ_MAX(needed, share) : needed;
 }
 

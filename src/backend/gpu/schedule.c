@@ -51,9 +51,20 @@ kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, i
         gpu->hopper && queue->overlaps};
     queue->overlaps = true;
     queue->previous = kernel;
+    queue->room_beside = 0;
     void *parameters[] = {(void *)args, &queue->stamp};
     return kq_driver_check(&gpu->driver, gpu->driver.launch(&launch, gpu->modules.functions[kernel], parameters, NULL),
                            kq_gpu_kernel_name(kernel));
+}
+
+kq_status kq_gpu_launch_evenly(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes,
+                               const void *args) {
+    const kq_gpu *gpu = queue->gpu;
+    if (blocks > gpu->multiprocessors) return kq_gpu_launch(queue, kernel, blocks, threads, shared_bytes, args);
+    if (shared_bytes > queue->room_beside) shared_bytes = kq_spreading_shared(gpu, blocks, shared_bytes);
+    KQ_TRY(kq_gpu_launch(queue, kernel, kq_padded_blocks(gpu, blocks), threads, shared_bytes, args));
+    queue->room_beside = gpu->shared_bytes - shared_bytes - 2 * KQ_RESERVED_SHARED;
+    return KQ_OK;
 }
 
 static kq_status launch_ops(kq_gpu *gpu, const kq_schedule *schedule, int first, int end, const kq_batch *batch,
@@ -71,11 +82,9 @@ static kq_status launch_ops(kq_gpu *gpu, const kq_schedule *schedule, int first,
     for (const kq_op *op = schedule->ops + first; op < queue.end && status == KQ_OK; op++) {
         kq_mixture_launch mixture;
         const bool as_one = kq_gpu_plan_mixture(&queue, op, &mixture);
-        if (as_one) op += op->mixture_ops - 1;
         if (schedule->timeline) queue.stamp = (uint64_t *)gpu->staging + (op - schedule->ops);
-        status = as_one ? kq_gpu_launch(&queue, KQ_KERNEL_mixture, mixture.blocks, mixture.warps * KQ_WARP,
-                                        mixture.shared_bytes, &mixture.args)
-                        : entry_of(op)->launch(&queue, op);
+        status = as_one ? kq_gpu_launch_mixture(&queue, &mixture, op) : entry_of(op)->launch(&queue, op);
+        if (as_one) op += op->route.mixture_ops - 1;
     }
     gpu->in_step = false;
     return status;
@@ -131,7 +140,7 @@ static void describe_step(const kq_batch *batch, prepared *own) {
 }
 
 /* Runs the batch as a graph, so that launching takes no time, with each op's kernels noting when they end. The first op
- * has no op before it, and counts as zero. Of ops that run as one, the last has all the time. */
+ * has no op before it, and counts as zero. So does an op that runs within another. */
 static kq_status time_ops(kq_gpu *gpu, const kq_schedule *schedule, int first, const kq_batch *batch, uint64_t *ends) {
     const size_t size = schedule->op_count * sizeof *ends;
     void *replay = NULL;

@@ -142,8 +142,12 @@ static kq_status launch_floats(kq_gpu_queue *queue, kq_gpu_kernel kernel, kq_mat
     for (kq_gpu_product *product = args->products; product < args->products + args->product_count; product++)
         product->first_unit = args->units, args->units += KQ_DIVIDE_UP(product->rows, side);
     const int blocks = args->units * args->most_jobs;
-    return kq_gpu_launch(queue, kernel, blocks, KQ_FLOAT_THREADS(side),
-                         kq_spreading_shared(queue->gpu, blocks, KQ_FLOAT_SHARED(side)), args);
+    const kq_gpu *gpu = queue->gpu;
+    const int wanted = KQ_MAX(KQ_FLOAT_TEAMS(side) / KQ_DIVIDE_UP(blocks, gpu->multiprocessors), 1);
+    const int teams = KQ_MIN(wanted, gpu->shared_bytes / KQ_FLOAT_TEAM_SHARED(side));
+    const int shared_bytes = teams > 1 ? teams * KQ_FLOAT_TEAM_SHARED(side) : KQ_FLOAT_SHARED(side);
+    return kq_gpu_launch(queue, kernel, blocks, teams * KQ_FLOAT_THREADS(side),
+                         kq_spreading_shared(gpu, blocks, shared_bytes), args);
 }
 
 kq_status kq_gpu_launch_batch(kq_gpu_queue *queue, kq_gpu_kernel kernel, kq_matmul_args *args) {

@@ -121,9 +121,7 @@ KQ_INLINE uint32_t kq_small_halves(uint32_t pair) {
 
 typedef uint32_t kq_four_words __attribute__((ext_vector_type(4)));
 
-KQ_INLINE kq_four_words kq_load_global(const uint8_t *address) {
-    return *(const KQ_GLOBAL kq_four_words *)address;
-}
+KQ_INLINE kq_four_words kq_load_global(const uint8_t *address) { return *(const KQ_GLOBAL kq_four_words *)address; }
 
 KQ_INLINE int kq_atomic_add(int32_t *counter, int amount) {
     return __hip_atomic_fetch_add(counter, amount, __ATOMIC_RELAXED, __HIP_MEMORY_SCOPE_AGENT);
@@ -135,6 +133,8 @@ KQ_INLINE void kq_prefetch(const void *, int) {}
 /* A copy passes through registers, and is done when it returns. */
 KQ_INLINE void kq_copy_barrier_init(kq_barrier *, int) {}
 KQ_INLINE void kq_yield_shared(void) {}
+KQ_INLINE void kq_see_earlier(void) {}
+KQ_INLINE void kq_linger(void) {}
 KQ_INLINE void kq_barrier_wait(kq_barrier *, int) { kq_sync_warp(); }
 
 KQ_INLINE void kq_copy_start(kq_barrier *, void *to, const void *from, int bytes, bool) {

@@ -6,7 +6,6 @@
 #include "format/activation.h"
 
 typedef struct {
-
     uint32_t first[KQ_GROUPS]; /* for each group, the first record of row g */
     int step, slabs;
     /* Terms are stored, [term][group][lane], if there is a place for them, and otherwise added to the sums. */
@@ -15,16 +14,15 @@ typedef struct {
 } kq_batch_work;
 
 KQ_INLINE void kq_batch_take_job(kq_batch_work *work, const kq_matmul_args *args, kq_gpu_job job) {
-
     KQ_UNROLL
     for (int group = 0; group < KQ_GROUPS; group++)
         work->first[group] =
             (uint32_t)kq_input_row(&args->routing, job, group * KQ_TOKEN_GROUP + kq_lane_id() / 4) * args->input.steps;
 }
 
-KQ_INLINE const uint8_t *kq_record_of(const kq_matmul_args *args, const kq_batch_work *work, kq_family family,
+KQ_INLINE const uint8_t *kq_record_of(const uint8_t *records, const kq_batch_work *work, kq_family family,
                                       uint32_t first) {
-    return args->records[family] + (size_t)(first + work->step) * kq_record_bytes(family);
+    return records + (size_t)(first + work->step) * kq_record_bytes(family);
 }
 
 KQ_INLINE void kq_emit(kq_batch_work *work, bool store, int term, int group, kq_float_quad terms) {
@@ -34,8 +32,9 @@ KQ_INLINE void kq_emit(kq_batch_work *work, bool store, int term, int group, kq_
         if (!store) work->sums[group][i] += terms.value[i];
 }
 
+/* For the first `groups` groups. */
 KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, kq_codebook codebooks,
-                                  const kq_matmul_args *args, kq_batch_work *work, bool store) {
+                                  const uint8_t *records, int groups, kq_batch_work *work, bool store) {
     const kq_format *format = &codec->format;
     const int lane = kq_lane_id(), t = lane % 4;
     int high_sums[KQ_GROUPS][4] = {{0}}, low_sums[KQ_GROUPS][4] = {{0}};
@@ -44,8 +43,8 @@ KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, k
     float d[KQ_GROUPS];
     kq_quad codes[2][KQ_GROUPS]; /* each is loaded while the one before is multiplied */
     KQ_UNROLL
-    for (int group = 0; group < KQ_GROUPS; group++) {
-        const uint8_t *record = kq_record_of(args, work, KQ_FAMILY_WIDE, work->first[group]);
+    for (int group = 0; group < groups; group++) {
+        const uint8_t *record = kq_record_of(records, work, KQ_FAMILY_WIDE, work->first[group]);
         codes[0][group] = ((const kq_quad *)record)[t];
         d[group] = *(const float *)(record + KQ_RECORD_WIDE_D);
         if (format->has_min) sums[group] = ((const kq_pair *)(record + KQ_RECORD_SUMS))[t];
@@ -54,10 +53,10 @@ KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, k
     KQ_UNROLL
     for (int k = 0; k < 8; k++) {
         KQ_UNROLL
-        for (int group = 0; group < KQ_GROUPS; group++)
+        for (int group = 0; group < groups; group++)
             if (k % 2 == 0 && k < 6)
                 codes[(k / 2 + 1) % 2][group] =
-                    ((const kq_quad *)kq_record_of(args, work, KQ_FAMILY_WIDE, work->first[group]))[2 * k + 4 + t];
+                    ((const kq_quad *)kq_record_of(records, work, KQ_FAMILY_WIDE, work->first[group]))[2 * k + 4 + t];
         if (k % 4 == 0) {
             kq_decode_wide(codec, chunk, codebooks, lane, k / 4, decoded);
             if (format->has_min) kq_min_operands(decoded, mins + k / 2);
@@ -65,7 +64,7 @@ KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, k
         uint32_t high[4], low[4];
         kq_split_planes(format, decoded, k % 4, high, low);
         KQ_UNROLL
-        for (int group = 0; group < KQ_GROUPS; group++) {
+        for (int group = 0; group < groups; group++) {
             const uint32_t *b = &codes[k / 2 % 2][group].word[k % 2 ? 2 : 0];
             if (kq_has_high_plane(format)) kq_mma(high_sums[group], high, kq_high_plane_signed(format), b, true);
             kq_mma(low_sums[group], low, kq_low_plane_signed(format), b, true);
@@ -74,8 +73,7 @@ KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, k
     const kq_factors factors[2] = {kq_wide_factors(codec, chunk, lane / 4 * 2),
                                    kq_wide_factors(codec, chunk, lane / 4 * 2 + 1)};
     KQ_UNROLL
-    for (int group = 0; group < KQ_GROUPS; group++) {
-
+    for (int group = 0; group < groups; group++) {
         const float column_d[2] = {kq_shuffle_float(d[group], 8 * t), kq_shuffle_float(d[group], 8 * t + 4)};
         float min_sums[4] = {0, 0, 0, 0};
         if (format->has_min) kq_mma_whole_f16(min_sums, mins, sums[group].word);
@@ -99,7 +97,8 @@ KQ_INLINE void kq_narrow_batch_step(const kq_codec *codec, const uint8_t *step, 
     kq_float_pair d[KQ_GROUPS], sums[KQ_GROUPS]; /* lane t has those of slab t */
     KQ_UNROLL
     for (int group = 0; group < KQ_GROUPS; group++) {
-        const uint8_t *record = kq_record_of(args, work, KQ_FAMILY_NARROW, work->first[group]);
+        const uint8_t *record =
+            kq_record_of(args->records[KQ_FAMILY_NARROW], work, KQ_FAMILY_NARROW, work->first[group]);
         next[group] = ((const kq_quad *)record)[t];
         d[group] = ((const kq_float_pair *)(record + KQ_RECORD_NARROW_D))[t];
         if (format->has_min) sums[group] = ((const kq_float_pair *)(record + KQ_RECORD_NARROW_SUM))[t];
@@ -110,8 +109,8 @@ KQ_INLINE void kq_narrow_batch_step(const kq_codec *codec, const uint8_t *step, 
         KQ_UNROLL
         for (int group = 0; group < KQ_GROUPS; group++) {
             codes[group] = next[group];
-            next[group] =
-                ((const kq_quad *)kq_record_of(args, work, KQ_FAMILY_NARROW, work->first[group]))[4 * slab + 4 + t];
+            next[group] = ((const kq_quad *)kq_record_of(args->records[KQ_FAMILY_NARROW], work, KQ_FAMILY_NARROW,
+                                                         work->first[group]))[4 * slab + 4 + t];
         }
         uint32_t code[8];
         kq_decode_narrow(codec, step, lane, slab, code);
@@ -156,8 +155,9 @@ KQ_INLINE void kq_float_batch_step(kq_element element, const uint8_t *tile, cons
     const kq_float_quad *x[KQ_GROUPS][2];
     KQ_UNROLL
     for (int i = 0; i < 2 * KQ_GROUPS; i++)
-        x[i / 2][i % 2] = (const kq_float_quad *)kq_record_of(
-            args, work, KQ_FAMILY_FLOAT, kq_shuffle(work->first[i / 2], (lane / 8 * 2 + i % 2) * 4));
+        x[i / 2][i % 2] =
+            (const kq_float_quad *)kq_record_of(args->records[KQ_FAMILY_FLOAT], work, KQ_FAMILY_FLOAT,
+                                                kq_shuffle(work->first[i / 2], (lane / 8 * 2 + i % 2) * 4));
     tile += kq_piece_at(0, lane % 8 * 2);
     KQ_NO_UNROLL
     for (int slab = 0; slab < work->slabs; slab++) {
@@ -193,6 +193,7 @@ KQ_INLINE void kq_float_batch_step(kq_element element, const uint8_t *tile, cons
 
 KQ_INLINE void kq_quantized_batch_step(const kq_codec *codec, const uint8_t *staged, kq_codebook codebooks,
                                        const kq_matmul_args *args, kq_batch_work *work, bool store) {
-    if (codec->format.family == KQ_FAMILY_WIDE) kq_wide_batch_step(codec, staged, codebooks, args, work, store);
+    if (codec->format.family == KQ_FAMILY_WIDE)
+        kq_wide_batch_step(codec, staged, codebooks, args->records[KQ_FAMILY_WIDE], KQ_GROUPS, work, store);
     else kq_narrow_batch_step(codec, staged, args, work, store);
 }

@@ -48,6 +48,20 @@ KQ_INLINE void kq_release_next(void) {
 #endif
 }
 
+/* Before a kernel reads, without waiting, what ended before the previous one let it start. */
+KQ_INLINE void kq_see_earlier(void) {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("fence.acq_rel.gpu;" ::: "memory");
+#endif
+}
+
+/* Keeps a block's place until the next kernel's blocks have all been given theirs. */
+KQ_INLINE void kq_linger(void) {
+#if __CUDA_ARCH__ >= 900
+    __nanosleep(1500);
+#endif
+}
+
 /* ---- Within a warp ---- */
 
 KQ_INLINE uint32_t kq_shuffle(uint32_t x, int lane) { return __shfl_sync(~0u, x, lane); }

@@ -63,16 +63,6 @@ KQ_INLINE void kq_wgmma_whole_f16(float *c, int n, const uint32_t a[4], uint64_t
     KQ_FROM_REGISTERS("k16.f32.f16.f16", "=f", "0, 1, 1, 0");
 }
 
-/* kq_mma's B for two consecutive products of the first eight rows of an operand at `address`. */
-KQ_INLINE kq_quad kq_load_operands(const uint8_t *address) {
-    kq_quad b;
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                 : KQ_4("=r", b.word, 0)
-                 : "r"(kq_shared_address(address) + 16 * kq_lane_id())
-                 : "memory");
-    return b;
-}
-
 /* Products come in batches between these two. kq_wgmma_wait leaves at most 0 or 1 batches running. */
 KQ_INLINE void kq_wgmma_begin(void) { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 KQ_INLINE void kq_wgmma_commit(void) { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -97,6 +87,16 @@ KQ_INLINE void kq_pin_floats(float *registers, int count) {
 /* A thread arrives at a barrier, as a warp does with a copy. */
 KQ_INLINE void kq_barrier_arrive(kq_barrier *barrier) {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(kq_shared_address(barrier)) : "memory");
+}
+
+/* A thread starts to copy 16 bytes from global to shared memory. It can then arrive at a barrier once all its copies
+ * have landed. For short pieces this is much cheaper than kq_copy_start. */
+KQ_INLINE void kq_copy_quad(void *to, const void *from) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(kq_shared_address(to)), "l"(from) : "memory");
+}
+
+KQ_INLINE void kq_arrive_after_copies(kq_barrier *barrier) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(kq_shared_address(barrier)) : "memory");
 }
 
 /* Two warpgroups take turns: one awaits turn 0 or 1, and the other gives it. */

@@ -1,11 +1,12 @@
 /* One step of a warpgroup's 64 rows times n tokens of a sheet. Sum 4j + 2r + c is row 2g + r and token 8j + 2t + c. */
 #pragma once
 
-#include "backend/gpu/kernels/hopper.h"
-#include "backend/gpu/kernels/planes.h"
-#include "format/activation.h"
+#define KQ_GROUPS KQ_MAX_TOKEN_GROUPS
 
-enum { KQ_MAX_SUMS = KQ_SHEET_ROWS / 2, KQ_FEW_TOKENS = 32, KQ_FEW_SUMS = KQ_FEW_TOKENS / 2 };
+#include "backend/gpu/kernels/batch_step.h"
+#include "backend/gpu/kernels/hopper.h"
+
+enum { KQ_MAX_SUMS = KQ_SHEET_ROWS / 2, KQ_FEW_SUMS = KQ_FEW_TOKENS / 2 };
 
 typedef struct {
     const uint8_t *bundles, *margin, *weights; /* in shared memory */
@@ -97,44 +98,57 @@ KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage 
 
 /* With so few tokens a warpgroup's products would mostly wait for each other, so each warp does its own. */
 KQ_INLINE void kq_wide_warp_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
-    const kq_format *format = &codec->format;
-    const int lane = kq_lane_id();
-    int high_sums[KQ_FEW_SUMS] = {0}, low_sums[KQ_FEW_SUMS] = {0};
-    uint32_t mins[4];
-    kq_decoded decoded[2];
+    kq_batch_work work = {0};
     KQ_UNROLL
-    for (int k = 0; k < 8; k += 2) {
-        if (k % 4 == 0) kq_decode_wide(codec, stage->weights, stage->codebooks, lane, k / 4, decoded);
-        if (k % 4 == 0 && format->has_min) kq_min_operands(decoded, mins + k / 2);
-        uint32_t high[2][4], low[2][4];
-        kq_split_planes(format, decoded, k % 4, high[0], low[0]);
-        kq_split_planes(format, decoded, k % 4 + 1, high[1], low[1]);
+    for (int j = 0; j < KQ_FEW_SUMS; j++)
+        work.first[j / 4] = j / 4 * KQ_TOKEN_GROUP + kq_lane_id() / 4, work.sums[j / 4][j % 4] = sums[j];
+    kq_wide_batch_step(codec, stage->weights, stage->codebooks, stage->bundles, n / KQ_TOKEN_GROUP, &work, false);
+    KQ_UNROLL
+    for (int j = 0; j < KQ_FEW_SUMS; j++) sums[j] = work.sums[j / 4][j % 4];
+}
+
+/* Levels times scales would take two planes of bytes, at twice the cost of looking them up. But each word of such a
+ * format decodes alone, so the four lanes of a row can share one group, whose scale then waits until after the product.
+ */
+KQ_INLINE void kq_levels_warp_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
+    const kq_format *format = &codec->format;
+    const int g = kq_lane_id() / 4, t = kq_lane_id() % 4;
+    int dots[KQ_FEW_SUMS] = {0};
+    KQ_UNROLL
+    for (int group = 0; group < 8; group++) {
+        const int owner = group / 2, half = group % 2;
+        const uint8_t *words = stage->weights + (half * kq_wide_aux_at(format) / 2 + 4 * t);
+        uint32_t a[4];
+        int scale[2];
+        KQ_UNROLL
+        for (int row = 0; row < 2; row++) {
+            const kq_packed packed = {{*(const uint32_t *)(words + kq_plane_offset(16 * row, 32, 16, 4 * g + owner))},
+                                      kq_load_aux(format, stage->weights, 4 * g + owner, 2 * half + row)};
+            kq_decoded decoded;
+            codec->decode(&packed, stage->codebooks, &decoded);
+            a[row] = kq_signed_codes(format, decoded.code[0]), a[2 + row] = kq_signed_codes(format, decoded.code[4]);
+            scale[row] = decoded.scale[0];
+        }
         KQ_UNROLL
         for (int j = 0; j < KQ_FEW_SUMS; j += 4) {
             if (j >= n / 2) break;
-            const kq_quad codes =
-                kq_load_operands(stage->bundles + (j / 4 * KQ_BUNDLE_BYTES + 2 * k * KQ_CORE_MATRIX_BYTES));
+            const uint32_t *codes =
+                (const uint32_t *)(stage->bundles + (2 * j + g) * KQ_PADDED_RECORD) + (32 * half + 4 * owner + t);
+            const uint32_t b[2] = {codes[0], codes[16]};
+            int unscaled[4] = {0, 0, 0, 0};
+            kq_mma(unscaled, a, true, b, true);
             KQ_UNROLL
-            for (size_t i = 0; i < 2; i++) {
-                if (kq_has_high_plane(format))
-                    kq_mma(high_sums + j, high[i], kq_high_plane_signed(format), codes.word + 2 * i, true);
-                kq_mma(low_sums + j, low[i], kq_low_plane_signed(format), codes.word + 2 * i, true);
-            }
+            for (int i = 0; i < 4; i++) dots[j + i] += unscaled[i] * scale[i / 2];
         }
     }
-    float min_sums[KQ_FEW_SUMS] = {0}, dots[KQ_FEW_SUMS];
+    const kq_factors factors[2] = {kq_wide_factors(codec, stage->weights, 2 * g),
+                                   kq_wide_factors(codec, stage->weights, 2 * g + 1)};
     KQ_UNROLL
     for (int j = 0; j < KQ_FEW_SUMS; j++) {
         if (j >= n / 2) break;
-        const uint32_t *code_sums =
-            (const uint32_t *)(stage->bundles + (j / 4 * KQ_BUNDLE_BYTES + KQ_BUNDLE_CODES)) + lane;
-        const uint32_t b[2] = {code_sums[0], code_sums[KQ_WARP]};
-        if (j % 4 == 0 && format->has_min) kq_mma_whole_f16(min_sums + j, mins, b);
-        dots[j] = (float)kq_join_planes(format, high_sums[j], low_sums[j]);
+        const uint8_t *record = stage->bundles + (j / 4 * KQ_TOKEN_GROUP + 2 * t + j % 2) * KQ_PADDED_RECORD;
+        sums[j] += kq_term(factors[j / 2 % 2].d, *(const float *)(record + KQ_RECORD_WIDE_D), (float)dots[j]);
     }
-    const kq_factors factors[2] = {kq_wide_factors(codec, stage->weights, lane / 4 * 2),
-                                   kq_wide_factors(codec, stage->weights, lane / 4 * 2 + 1)};
-    kq_add_wide_terms(format, n, stage, factors, dots, min_sums, sums);
 }
 
 KQ_INLINE void kq_start_narrow_term(const kq_format *format, int n, const kq_stage *stage, const uint32_t *code,
@@ -149,7 +163,7 @@ KQ_INLINE void kq_start_narrow_term(const kq_format *format, int n, const kq_sta
                 (const uint32_t *)(stage->bundles + (j / 4 * KQ_BUNDLE_BYTES + 2 * group * KQ_CORE_MATRIX_BYTES)) +
                 kq_lane_id();
             const uint32_t b[2] = {codes[0], codes[KQ_WARP]};
-            dots[j] = dots[j + 1] = dots[j + 2] = dots[j + 3] = 0;
+            dots[j] = dots[j + 1] = dots[j + 2] = dots[j + 3] = (int)kq_bits_of(KQ_ROUNDER);
             kq_mma(dots + j, a, true, b, true);
         }
         return;
@@ -175,7 +189,9 @@ KQ_INLINE void kq_add_narrow_term(const kq_codec *codec, int n, const kq_stage *
         if (j % 8 == 0 && codec->format.has_min)
             sum = ((const kq_float_quad *)stage->margin)[(j + group) * 4 + lane % 4];
         const kq_factors own = factors[j / 2 % 2];
-        const float column_d = kq_column_value(&d, j), dot = (float)dots[j];
+        /* A sum that started from the rounder's bits needs no conversion, whose unit the decoders keep busy. */
+        const float column_d = kq_column_value(&d, j),
+                    dot = n <= KQ_FEW_TOKENS ? kq_float_of(dots[j]) - KQ_ROUNDER : (float)dots[j];
         sums[j] += codec->format.has_min
                        ? kq_narrow_term_with_min(own.d, own.dmin, column_d, dot, kq_column_value(&sum, j))
                        : kq_term(own.d, column_d, dot);

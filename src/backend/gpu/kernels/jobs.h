@@ -33,9 +33,12 @@ KQ_INLINE int kq_output_row(const kq_gpu_routing *routing, kq_gpu_job job, int i
     return routing->order ? routing->order[at] : at;
 }
 
+KQ_INLINE int kq_input_of(const kq_gpu_routing *routing, int output_row) {
+    return (int)((uint64_t)(2u * output_row) * routing->input_reciprocal >> 32);
+}
+
 KQ_INLINE int kq_input_row(const kq_gpu_routing *routing, kq_gpu_job job, int index) {
-    const int at = job.first + KQ_MIN(index, job.count - 1);
-    return routing->order ? routing->order[routing->rows + at] : at;
+    return kq_input_of(routing, kq_output_row(routing, job, index));
 }
 
 KQ_INLINE int kq_product_of(const kq_matmul_args *args, int unit) {
@@ -106,16 +109,21 @@ KQ_INLINE void kq_finish_group(const kq_matmul_args *args, const kq_gpu_product 
     }
 }
 
-/* The block must synchronize before it decodes. */
-KQ_INLINE void kq_stage_codebooks(kq_gpu_codebooks codebooks, uint8_t *shared) {
-    const uint32_t *words = codebooks.all + codebooks.first;
-    KQ_UNROLL_BY(4)
-    for (int i = kq_thread(); i < (codebooks.words << codebooks.doublings) / 4; i += kq_threads()) {
-        kq_quad four;
-        KQ_UNROLL
-        for (int j = 0; j < 4; j++) four.word[j] = words[(4 * i + j) >> codebooks.doublings];
-        ((kq_quad *)shared)[i] = four;
-    }
+/* The word that a thread spreads. It is loaded before any weights are asked for, behind which it would wait. */
+KQ_INLINE uint32_t kq_codebook_word(kq_gpu_codebooks codebooks) {
+    return codebooks.doublings && kq_thread() < codebooks.words ? codebooks.all[codebooks.first + kq_thread()] : 0;
+}
+
+/* The block must synchronize before it decodes. Spreading takes a thread for each word. */
+KQ_INLINE void kq_stage_codebooks(kq_gpu_codebooks codebooks, uint32_t word, uint8_t *shared) {
+    const int quads = (1 << codebooks.doublings) / 4;
+    const kq_quad copies = {{word, word, word, word}};
+    KQ_NO_UNROLL
+    for (int i = 0; i < quads && kq_thread() < codebooks.words; i++)
+        ((kq_quad *)shared)[kq_thread() * quads + ((i + kq_thread()) & (quads - 1))] = copies;
+    KQ_NO_UNROLL
+    for (int i = kq_thread(); !quads && i < codebooks.words / 4; i += kq_threads())
+        ((kq_quad *)shared)[i] = ((const kq_quad *)(codebooks.all + codebooks.first))[i];
 }
 
 /* Where the lane's copy of all the codebooks would start. */

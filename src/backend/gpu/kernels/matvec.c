@@ -1,4 +1,4 @@
-/* Products of one token, or of routed rows taken one by one.
+/* Products of one row at a time: of one token, of a few with small matrices, or of routed rows.
  *
  * A block works on one matrix, and takes every blocks-th tile of it; with a gate, half of its warps take that. It
  * normalizes and quantizes the input for itself while its weights arrive. The warps compute the terms of the tiles'
@@ -9,6 +9,7 @@
 #include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/jobs.h"
 #include "backend/gpu/kernels/ring.h"
+#include "backend/gpu/kernels/route.h"
 #include "backend/gpu/kernels/vector_step.h"
 
 /* A step of the block's tile-th tile. */
@@ -50,33 +51,67 @@ KQ_INLINE void fetch(block_work *work, int slot, bool staged, int bytes) {
     advance(work, &work->fetched);
 }
 
-KQ_INLINE void start_fetching(block_work *work, int expert) {
+/* Asking for a whole ring at once jams the way to memory, also for a kernel that still runs. So if the weights come
+ * before they are needed, each slot is `paced` by the one before. */
+KQ_INLINE void start_fetching(block_work *work, int expert, bool paced) {
+    const bool staged = work->matrix->family != KQ_FAMILY_FLOAT;
     work->bad_expert = expert < 0;
     work->next.weights += KQ_MAX(expert, 0) * work->matrix->expert_bytes;
     work->fetched = work->next;
     KQ_NO_UNROLL
-    for (int slot = 0; slot < work->ring.depth; slot++)
-        fetch(work, slot, work->matrix->family != KQ_FAMILY_FLOAT, kq_step_bytes(work->matrix, work->fetched.step));
+    for (int slot = 0; slot < work->ring.depth && work->fetched.tile < work->tiles; slot++) {
+        if (KQ_STAGES(work->ring.depth) && paced && staged && slot) kq_barrier_wait(work->ring.barriers + slot - 1, 0);
+        fetch(work, slot, staged, kq_step_bytes(work->matrix, work->fetched.step));
+    }
     if (kq_warp_id() == 0) kq_prefetch_upcoming(work->args->upcoming);
 }
 
+KQ_INLINE void quantize(kq_family family, const block_work *work) {
+    const kq_matvec_args *args = work->args;
+    uint8_t *records = kq_shared() + args->records_at;
+    const kq_activation_forms forms = {KQ_RECORD_FORM(family), {records, records, records}, {NULL}, false, 0, 0};
+    kq_quantize_row(&args->input, &work->input, 0, &forms, (float *)(kq_shared() + args->squares_at), work->norm);
+}
+
+/* The router has the same input, so that is ready, and is quantized while the router runs. */
+KQ_INLINE int route(block_work *work, int token, int slot) {
+    const kq_matvec_args *args = work->args;
+    if (work->matrix->family == KQ_FAMILY_WIDE) quantize(KQ_FAMILY_WIDE, work);
+    else if (work->matrix->family == KQ_FAMILY_NARROW) quantize(KQ_FAMILY_NARROW, work);
+    else quantize(KQ_FAMILY_FLOAT, work);
+    const kq_first_steps spent = {{{{0}}}};
+    work->norm = spent; /* frees its registers */
+    kq_await_previous();
+    kq_release_next();
+    int32_t *expert = (int32_t *)(kq_shared() + args->squares_at) + args->input.steps;
+    if (kq_uniform(kq_warp_id()) == 0) {
+        const int id = kq_route_ids(&args->route, token, slot + 1);
+        if (kq_lane_id() == slot) *expert = id;
+    }
+    kq_sync_block();
+    return kq_uniform(*expert);
+}
+
 KQ_INLINE void begin(const kq_matvec_args *args, block_work *work) {
-    int index = 0, job = 0, input_row = 0;
+    const uint32_t codebook_word = kq_codebook_word(args->codebooks);
+    const bool idle = kq_block() >= args->blocks;
+    int index = 0, job = 0, input_row = 0, block = idle ? 0 : kq_block();
+    if (args->routing.rows > 1) {
+        job = (int)((unsigned)block / (unsigned)args->row_blocks), block -= job * args->row_blocks;
+        input_row = kq_input_of(&args->routing, job);
+    }
     KQ_UNROLL
-    for (int i = 1; i < KQ_GPU_PRODUCTS; i++) index += kq_block() >= args->shares[i].first_block;
+    for (int i = 1; i < KQ_GPU_PRODUCTS; i++) index += block >= args->shares[i].first_block;
     const kq_matvec_share *share = &args->shares[index];
     const kq_gpu_product *product = &share->product;
-    int block = kq_block() - share->first_block;
-    if (args->routing.ids) {
-        job = (int)((unsigned)block / (unsigned)share->blocks), block -= job * share->blocks;
-        input_row = (int)((unsigned)job / (unsigned)args->routing.input_divisor);
-    }
+    block -= share->first_block;
     const int warp = kq_uniform(kq_warp_id()), member = warp >> share->paired, steps = args->input.steps;
     work->args = args, work->share = share;
     work->side = warp & share->paired;
     work->matrix = &product->side[work->side];
-    work->tiles = share->block_tiles - (block >= share->fuller_blocks);
+    work->tiles = idle ? 0 : share->block_tiles - (block >= share->fuller_blocks);
 
+    work->ring = kq_ring_open(args->ring_at, share->ring_depth, share->slot_bytes);
     work->input = kq_row_work_of(&args->input, input_row, true);
     work->norm = kq_first_norm(&args->input, true);
 
@@ -86,9 +121,8 @@ KQ_INLINE void begin(const kq_matvec_args *args, block_work *work) {
                           kq_tile_of(work->matrix, unrouted, block + tile * share->blocks) +
                               (size_t)(step * work->matrix->step_bytes)};
     work->next = first;
-    work->ring = kq_ring_open(args->ring_at, share->ring_depth, share->slot_bytes);
-    if (!args->routing.ids) start_fetching(work, 0);
-    kq_stage_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES);
+    if (!args->routing.ids) start_fetching(work, 0, true);
+    kq_stage_codebooks(args->codebooks, codebook_word, kq_shared() + KQ_RING_BARRIER_BYTES);
 
     const int area = kq_thread() / KQ_TILE_ROWS, gate = area & share->paired, own = area >> share->paired;
     work->area =
@@ -100,9 +134,13 @@ KQ_INLINE void begin(const kq_matvec_args *args, block_work *work) {
                                      : product->rows;
     work->output = kq_row(product->output, (size_t)job);
     if (!args->routing.ids) return;
+    int expert;
     const int32_t *id = kq_id_of(&args->routing, job);
-    if (args->awaits_routing) kq_await_previous();
-    start_fetching(work, kq_uniform(kq_checked_expert(&args->routing, *id)));
+    if (args->follows_wait) kq_see_earlier();
+    else kq_await_previous();
+    if (args->route.logits.data) expert = route(work, input_row, job - input_row * args->routing.slots);
+    else expert = kq_uniform(kq_checked_expert(&args->routing, *id));
+    start_fetching(work, expert, false);
 }
 
 KQ_INLINE void multiply_step(kq_family family, const kq_codec *codec, kq_element element, block_work *work,
@@ -151,19 +189,18 @@ KQ_INLINE void finish(kq_family family, const block_work *work, float bias, floa
 KQ_INLINE void multiply(kq_family family, const kq_codec *codec, kq_element element, block_work *work) {
     const kq_matvec_args *args = work->args;
     const kq_gpu_product *product = &work->share->product;
-
-    uint8_t *records = kq_shared() + args->records_at;
-    const kq_activation_forms forms = {KQ_RECORD_FORM(family), {records, records, records}, {NULL}, false, 0, 0};
-    kq_await_previous();
-    kq_release_next();
-    kq_quantize_row(&args->input, &work->input, 0, &forms, (float *)(kq_shared() + args->squares_at), work->norm);
+    if (!args->route.logits.data) {
+        kq_await_previous();
+        kq_release_next();
+        quantize(family, work);
+    }
     KQ_NO_UNROLL
     for (int first = 0; first < work->tiles; first += work->share->round_tiles) {
         const bool stores = work->row < product->rows;
         const float bias = stores && product->bias ? product->bias[work->row] : 0;
         const float old = stores && product->add ? work->output[work->row] : 0;
         const int end = KQ_MIN(first + work->share->round_tiles, work->tiles);
-        kq_sync_block();
+        if (first || !args->route.logits.data) kq_sync_block();
         KQ_NO_UNROLL
         while (work->next.tile < end) multiply_step(family, codec, element, work, first);
         kq_sync_block();
@@ -178,5 +215,6 @@ KQ_KERNEL(kq_matvec, kq_matvec_args, KQ_SPLIT_THREADS, 2) {
 #define KQ_FORMAT_CASE(codec) multiply((codec)->format.family, codec, KQ_F32, &work)
 #define KQ_FLOAT_CASE(element) multiply(KQ_FAMILY_FLOAT, NULL, element, &work)
     KQ_SWITCH_FORMAT(work.matrix->format)
+    if (!work.tiles && args->lingers) kq_linger();
     if (work.bad_expert) kq_bad_result(&args->routing);
 }

@@ -22,7 +22,6 @@ KQ_INLINE void count_rows(const kq_gpu_routing *routing, int32_t *counters, cons
             if (!places_them) continue;
             routing->order[rank] = row;
             if (routing->places) routing->places[row] = rank + gaps[buckets[i]];
-            else routing->order[routing->rows + rank] = row / routing->input_divisor;
         }
     }
 }

@@ -137,7 +137,7 @@ KQ_INLINE void end_round(const kq_matmul_args *args, round_start round, int jobs
 
 KQ_KERNEL(KQ_JOIN(kq_split_, KQ_GROUPS), kq_matmul_args, KQ_SPLIT_THREADS, 1) {
     kq_ring ring = kq_ring_open(args->ring_at, args->ring_depth, args->slot_bytes);
-    kq_stage_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES);
+    kq_stage_codebooks(args->codebooks, kq_codebook_word(args->codebooks), kq_shared() + KQ_RING_BARRIER_BYTES);
     if (args->routing.ids) kq_await_previous(); /* only routed weights have to wait to be fetched */
     const int jobs = kq_job_count(&args->routing, args->most_jobs);
     round_start round = {0, 0};

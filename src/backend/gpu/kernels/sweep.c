@@ -43,7 +43,7 @@ KQ_INLINE void fetch(const kq_matmul_args *args, kq_gpu_job job, int end, cursor
 KQ_KERNEL(kq_sweep, kq_matmul_args, KQ_SWEEP_THREADS, 2) {
     kq_ring ring = kq_ring_open(args->ring_at, args->ring_depth, args->slot_bytes);
     kq_codebook codebooks = kq_staged_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES);
-    kq_stage_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES);
+    kq_stage_codebooks(args->codebooks, 0, kq_shared() + KQ_RING_BARRIER_BYTES);
     kq_sync_block();
     kq_begin();
 

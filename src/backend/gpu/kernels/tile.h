@@ -21,13 +21,14 @@ KQ_INLINE uint32_t kq_load_small(const uint8_t *address, int bytes) {
     return bytes == 4 ? *(const uint32_t *)address : bytes == 2 ? *(const uint16_t *)address : *address;
 }
 
-/* Where byte `index` of a lane's string of `size` bytes lies, in planes of at most `widest` bytes a lane. */
+/* Where byte `index` of a lane's string of `size` bytes lies, in planes of at most `widest` bytes a lane. Four lanes'
+ * 16 bytes are in an order that depends on their rows, so that a word of each of eight rows lies in its own bank. */
 KQ_INLINE int kq_plane_offset(int index, int size, int widest, int lane) {
     int width = widest;
     KQ_UNROLL
     for (int halvings = 0; halvings < 4; halvings++)
         if (index >= size / width * width) width /= 2;
-    return index / width * width * KQ_WARP + lane * width + index % width;
+    return index / width * width * KQ_WARP + (width == 16 ? lane ^ lane >> 3 : lane) * width + index % width;
 }
 
 /* A lane's `count` words, at most 12. */
@@ -45,6 +46,10 @@ KQ_INLINE void kq_load_words(const uint8_t *planes, int lane, int count, uint32_
             word[i] = *(const uint32_t *)address;
         }
     }
+}
+
+KQ_INLINE uint32_t kq_signed_codes(const kq_format *format, uint32_t codes) {
+    return format->offset ? (codes + KQ_EACH_BYTE(128 - format->offset)) ^ KQ_EACH_BYTE(128) : codes;
 }
 
 /* ---- Wide chunks ---- */
@@ -122,12 +127,9 @@ KQ_INLINE kq_decoded kq_narrow_codes(const kq_codec *codec, const uint8_t *step,
 
 /* The same without their offset, and so signed. */
 KQ_INLINE void kq_decode_narrow(const kq_codec *codec, const uint8_t *step, int lane, int slab, uint32_t code[8]) {
-    const kq_format *format = &codec->format;
     const kq_decoded decoded = kq_narrow_codes(codec, step, lane, slab);
     KQ_UNROLL
-    for (int i = 0; i < 8; i++)
-        code[i] = format->offset ? (decoded.code[i] + KQ_EACH_BYTE(128 - format->offset)) ^ KQ_EACH_BYTE(128)
-                                 : decoded.code[i];
+    for (int i = 0; i < 8; i++) code[i] = kq_signed_codes(&codec->format, decoded.code[i]);
 }
 
 /* The terms of one group: 1, or 2 if each half has its own factor. */
