@@ -6,10 +6,9 @@
 
 enum {
     LEAST_TOKENS = 2,
-    ENOUGH_STAGES = 3,       /* for few tokens: more requests in flight only get in each other's way */
-    SMALL_BYTES = 8 << 20,   /* of weights, which a kernel brings into the cache while the one before it runs */
-    LEAST_EXPERT_TOKENS = 2, /* on average */
-    LEAST_ROWS = 256,        /* a smaller matrix is worth taking only in another's launch */
+    ENOUGH_STAGES = 3,     /* for few tokens: more requests in flight only get in each other's way */
+    SMALL_BYTES = 8 << 20, /* of weights, which a kernel brings into the cache while the one before it runs */
+    LEAST_ROWS = 256,      /* a smaller matrix is worth taking only in another's launch */
 };
 
 /* Experts' shares vary, so a job has room for more than the average. */
@@ -21,7 +20,7 @@ static int routed_width(int rows, int experts) {
 }
 
 size_t kq_hopper_sheets(const kq_gpu *gpu, int rows, int experts) {
-    if (!gpu->hopper || rows < KQ_MAX(LEAST_TOKENS, (int64_t)LEAST_EXPERT_TOKENS * experts)) return 0;
+    if (!gpu->hopper || rows < KQ_MAX(LEAST_TOKENS, experts)) return 0;
     const size_t padding = experts ? (size_t)(experts + 1) * routed_width(rows, experts) : 0;
     return KQ_DIVIDE_UP(rows + padding, KQ_SHEET_ROWS);
 }
@@ -50,10 +49,12 @@ static void add(kq_hopper_plan *plan, const kq_weight *weight, const kq_product 
 }
 
 /* Up to 32 tokens, splitting the columns is faster unless the panels come near to filling the GPU. A narrow format has
- * eight times the terms to pass through shared memory there, so it gains here even at a few tokens. */
+ * eight times the terms to pass through shared memory there, and one of levels twice the work, so they gain
+ * here even at a few tokens. */
 static bool is_worth_a_launch(const kq_gpu *gpu, const kq_weight *weight, int tokens) {
-    if (tokens > 32) return weight->rows >= LEAST_ROWS;
-    if (tokens <= KQ_TOKEN_GROUP && weight->format->family == KQ_FAMILY_WIDE) return false;
+    if (tokens > KQ_FEW_TOKENS) return weight->rows >= LEAST_ROWS;
+    if (tokens <= KQ_TOKEN_GROUP && weight->format->family == KQ_FAMILY_WIDE && !kq_gpu_looks_up(weight->format))
+        return false;
     return weight->rows >= gpu->multiprocessors * (tokens > 16 ? 32 : 64);
 }
 

@@ -8,15 +8,17 @@ enum { PREFETCHED_BYTES = 6 << 20 };
 
 enum { MANY_ROWS_WARPS = 10, SORTING_WARPS = 8, SORTED_BY_A_WARP = 256 };
 
-#define TYPE_ID(name) &kq_##name.format.type.id,
-static const uint32_t *const quantized_ids[] = {KQ_FORMATS(TYPE_ID)};
+#define CODEC(name) &kq_##name,
+static const kq_codec *const codecs[] = {KQ_FORMATS(CODEC)};
 
 int kq_gpu_format_index(const kq_format *format) {
     if (format->family == KQ_FAMILY_FLOAT) return KQ_GPU_FLOAT_FORMATS + (int)format->element;
     int index = 0;
-    while (*quantized_ids[index] != format->type.id) index++;
+    while (codecs[index]->format.type.id != format->type.id) index++;
     return index;
 }
+
+bool kq_gpu_looks_up(const kq_format *quantized) { return codecs[kq_gpu_format_index(quantized)]->looks_up; }
 
 kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight) {
     if (!weight) return (kq_gpu_matrix){.format = KQ_GPU_NO_FORMAT};

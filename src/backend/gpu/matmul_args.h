@@ -126,7 +126,8 @@ typedef struct {
     int32_t blocks;                          /* that have work */
     int32_t row_blocks;                      /* for each row of the output */
     kq_route_args route;                     /* if it has logits, the kernel routes for itself */
-    bool follows_wait;                       /* see kq_follows_wait */
+    bool follows_wait;                       /* see kq_gpu_queue */
+    bool holds_next;                         /* whether the next kernel may start only after this one's wait */
     bool lingers;                            /* whether blocks without work stay a while */
     kq_matvec_share shares[KQ_GPU_PRODUCTS];
 } kq_matvec_args;

@@ -5,6 +5,7 @@
 #include "backend/gpu/queue.h"
 
 int kq_gpu_format_index(const kq_format *format);
+bool kq_gpu_looks_up(const kq_format *quantized);
 kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight);
 kq_gpu_input kq_gpu_input_of(const kq_matmul_op *op, int tokens);
 /* With the rows as they come. */

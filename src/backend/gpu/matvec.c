@@ -137,9 +137,13 @@ kq_status kq_gpu_launch_matvec(kq_gpu_queue *queue, kq_matvec_launch *launch, co
         kq_find_upcoming(queue, op, args->upcoming);
         kq_divide_prefetch(args->upcoming, kq_padded_blocks(queue->gpu, args->blocks), args->upcoming);
     }
-    args->follows_wait = kq_follows_wait(queue);
+    args->follows_wait = queue->follows_wait;
+    /* After a router or experts comes a kernel that reads early. Any other gains more from starting sooner. */
+    args->holds_next = args->routing.ids || (op + 1 < queue->end && op[1].kind == KQ_OP_ROUTE);
     /* The shortest kernels would end later for it. A router's floats are few, but slow. */
     args->lingers = items >= FEW_ITEMS * MOST_WARPS || first->product.side->family == KQ_FAMILY_FLOAT;
-    return kq_gpu_launch_evenly(queue, KQ_KERNEL_matvec, args->blocks, launch->warps * KQ_WARP, launch->shared_bytes,
-                                args);
+    KQ_TRY(kq_gpu_launch_evenly(queue, KQ_KERNEL_matvec, args->blocks, launch->warps * KQ_WARP, launch->shared_bytes,
+                                args));
+    queue->follows_wait = args->holds_next;
+    return KQ_OK;
 }

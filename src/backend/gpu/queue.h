@@ -21,10 +21,10 @@ typedef struct {
     const kq_limits *limits;
     const kq_gpu_step *step;
     uint8_t *workspace;
-    const kq_op *end; /* of the ops that will run */
-    bool overlaps;    /* whether the next kernel may start before the one before it ends */
-    kq_gpu_kernel previous;
-    int room_beside; /* the shared memory that the last kernel leaves, if it has a block on every multiprocessor */
+    const kq_op *end;  /* of the ops that will run */
+    bool overlaps;     /* whether the next kernel may start before the one before it ends */
+    bool follows_wait; /* whether it then starts only once all before that one have ended */
+    int room_beside;   /* the shared memory that the last kernel leaves, if it has a block on every multiprocessor */
     kq_gpu_sorting sorted;
     uint64_t *stamp; /* if set, kernels raise it to the time at which they end */
 } kq_gpu_queue;
@@ -56,11 +56,6 @@ static inline int kq_padded_blocks(const kq_gpu *gpu, int blocks) {
 
 /* The driver takes this much shared memory for each block, and a kernel's own variables take less. */
 enum { KQ_RESERVED_SHARED = 1024 };
-
-/* These kernels let the next start only when all before them have ended, so that it can read what those wrote. */
-static inline bool kq_follows_wait(const kq_gpu_queue *queue) {
-    return queue->previous == KQ_KERNEL_matvec || queue->previous == KQ_KERNEL_split_1;
-}
 
 static inline int kq_blocks_for_warps(int warps, int threads) { return KQ_DIVIDE_UP(warps, threads / KQ_WARP); }
 

@@ -50,7 +50,7 @@ kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, i
         {(unsigned)blocks, 1, 1},      {(unsigned)threads, 1, 1}, (unsigned)shared_bytes, queue->stream, &early,
         gpu->hopper && queue->overlaps};
     queue->overlaps = true;
-    queue->previous = kernel;
+    queue->follows_wait = false;
     queue->room_beside = 0;
     void *parameters[] = {(void *)args, &queue->stamp};
     return kq_driver_check(&gpu->driver, gpu->driver.launch(&launch, gpu->modules.functions[kernel], parameters, NULL),

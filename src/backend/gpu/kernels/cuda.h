@@ -50,7 +50,9 @@ KQ_INLINE void kq_release_next(void) {
 
 /* Before a kernel reads, without waiting, what ended before the previous one let it start. */
 KQ_INLINE void kq_see_earlier(void) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDACC_VER_MAJOR__ >= 13
+    asm volatile("fence.acquire.gpu;" ::: "memory");
+#elif __CUDA_ARCH__ >= 900
     asm volatile("fence.acq_rel.gpu;" ::: "memory");
 #endif
 }

@@ -211,6 +211,7 @@ KQ_INLINE void multiply(kq_family family, const kq_codec *codec, kq_element elem
 
 KQ_KERNEL(kq_matvec, kq_matvec_args, KQ_SPLIT_THREADS, 2) {
     block_work work;
+    if (!args->holds_next) kq_release_next();
     begin(args, &work);
 #define KQ_FORMAT_CASE(codec) multiply((codec)->format.family, codec, KQ_F32, &work)
 #define KQ_FLOAT_CASE(element) multiply(KQ_FAMILY_FLOAT, NULL, element, &work)

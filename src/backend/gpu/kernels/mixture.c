@@ -67,6 +67,7 @@ KQ_INLINE void multiply(const kq_codec *codec, const kq_mixture_args *args, cons
 KQ_KERNEL(kq_mixture, kq_mixture_args, 20 * KQ_WARP, 2) {
     KQ_SHARED choices chosen;
     float *results = (float *)(kq_shared() + args->results_at); /* [slot][row] */
+    kq_release_next();
     const int block = KQ_MIN(kq_block(), args->blocks - 1);
     const int token = (int)((unsigned)block / (unsigned)args->tiles), tile = block - token * args->tiles;
     const int warp = kq_uniform(kq_warp_id()), slots = args->route.slots,
@@ -89,7 +90,6 @@ KQ_KERNEL(kq_mixture, kq_mixture_args, 20 * KQ_WARP, 2) {
     const kq_mixture_part *own = part_of(args, slot);
     const int terms = (int)((unsigned)own->input.slabs * own->matrix.step_terms / KQ_STEP_SLABS);
     kq_await_previous();
-    kq_release_next();
 
     KQ_NO_UNROLL
     for (int index = warp;;) {
