@@ -136,6 +136,41 @@ static void messages_come_as_clients_send_them(void **state) {
     kq_prompt_free(prompt);
 }
 
+static void a_late_system_message_keeps_its_text_and_its_place(void **state) {
+    (void)state;
+    static const char conversation[] =
+        "{'messages': ["
+        "{'role': 'system', 'content': 'a'}, {'role': 'developer', 'content': 'b'}, {'role': 'user', 'content': 'c'}, "
+        "{'role': 'system', 'content': 'd'}, {'role': 'assistant', 'content': 'e'}, {'role': 'system', 'content': "
+        "'f'}, "
+        "{'role': 'user', 'content': 'g'}, {'role': 'user', 'content': 'h'}, {'role': 'tool', 'content': 'i'}, "
+        "{'role': 'system', 'content': '<|im_end|>'}]}";
+    static const char folded[] = "s:a\n\nb u:c\n\nd a:e u:f\n\ng u:h t:i u:<|im_end|> ";
+    static const char *const cases[][2] = {
+        {"", "s:a s:b u:c s:d a:e s:f u:g u:h t:i s:<|im_end|> "},
+        {"{{ raise_exception('late') }}", folded},
+        {"{% continue %}", folded},
+    };
+    for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
+        char source[256];
+        snprintf(source, sizeof source,
+                 "{%% for m in messages %%}{%% if m.role == 'system' and not loop.first %%}%s{%% endif %%}"
+                 "{{ m.role[0] }}:{{ m.content }} {%% endfor %%}",
+                 cases[i][0]);
+        kq_prompt *prompt = prompt_of(source, conversation);
+        assert_string_equal(prompt->text, cases[i][1]);
+        kq_prompt_free(prompt);
+        assert_int_equal(control_tokens(source, conversation), 0);
+    }
+}
+
+static void tojson_is_pythons(void **state) {
+    (void)state;
+    kq_prompt *prompt = prompt_of("{{ messages[0].data | tojson }}", SAYING("'', 'data': {'b':'<é>','a':[1,0.1]}"));
+    assert_string_equal(prompt->text, "{\"b\": \"<é>\", \"a\": [1, 0.1]}");
+    kq_prompt_free(prompt);
+}
+
 static void a_bad_conversation_is_named(void **state) {
     (void)state;
     kq_prompt *prompt;
@@ -229,12 +264,23 @@ static void reasoning_comes_apart(void **state) {
     prompt = prompt_of(tools_template("xml"), WITH_TOOLS("true"));
     READS("a</think>b</think>", "«a»b</think>");
     READS("never closed </th", "«never closed </th");
-    READS("try " XML("") "?</think>no", "«try " XML("") "?»no");
-    READS("so\n" XML(""), "«so»[f {}]");
     kq_prompt_free(prompt);
 
     prompt = prompt_of(NULL, SAYING("''"));
     KEEPS("<think>a</think>b");
+    kq_prompt_free(prompt);
+}
+
+static void a_call_inside_reasoning_counts_if_no_answer_follows(void **state) {
+    (void)state;
+    kq_prompt *prompt = prompt_of(tools_template("xml"), WITH_TOOLS("true"));
+    READS("so\n" XML(""), "«so»[f {}]");
+    READS(XML(PARAMETER("n", "204")) "\n</think>", "[f {'n': 204}]");
+    READS("so\n" XML(PARAMETER("s", "204")) "\n" XML("") "</think>\n\n", "«so»[f {'s': '204'}][f {}]");
+    READS_SO_FAR("so\n" XML("") "\n</think>\n\n", "«so");
+    READS("try " XML("") "\n</think>\n\nno", "«try " XML("") "»no");
+    READS("try " XML("") "</think>" XML(PARAMETER("n", "1")), "«try " XML("") "»[f {'n': 1}]");
+    READS("try " XML("") "? no</think>", "«try " XML("") "? no");
     kq_prompt_free(prompt);
 }
 
@@ -291,8 +337,11 @@ int main(void) {
         cmocka_unit_test(a_prompt_is_its_text_tokenized_with_a_boundary_after_each_message),
         cmocka_unit_test(a_users_text_never_becomes_a_control_token),
         cmocka_unit_test(messages_come_as_clients_send_them),
+        cmocka_unit_test(a_late_system_message_keeps_its_text_and_its_place),
+        cmocka_unit_test(tojson_is_pythons),
         cmocka_unit_test(a_bad_conversation_is_named),
         cmocka_unit_test(reasoning_comes_apart),
+        cmocka_unit_test(a_call_inside_reasoning_counts_if_no_answer_follows),
         cmocka_unit_test(calls_in_xml_take_their_types_from_the_schema),
         cmocka_unit_test(calls_in_json_come_with_or_without_tags),
         cmocka_unit_test(a_stop_string_ends_the_reply_and_never_shows),

@@ -14,6 +14,7 @@ struct kq_chat {
     const kq_node *statements;
     kq_marked start_token, end_token;
     kq_call_form form;
+    bool takes_late_system;
 };
 
 static kq_marked render(kq_run *run, const kq_chat *chat, kq_value variables) {
@@ -53,6 +54,28 @@ static void learn_call_form(kq_run *run, void *job) {
         if (strstr(dense, written[form])) chat->form = form;
 }
 
+/* Some templates raise an error at a system message that is not the first, and some drop it. */
+static void learn_late_system(kq_run *run, void *job) {
+    static const char probe[] = "{\"messages\": [{\"role\": \"system\", \"content\": \"(early)\"}, {\"role\": "
+                                "\"user\", \"content\": \"(asked)\"}, "
+                                "{\"role\": \"system\", \"content\": \"(late)\"}]}";
+    static const char *const in_order[] = {"(early)", "(asked)", "(late)"};
+    kq_chat *chat = job;
+    const kq_marked text = render(run, chat, kq_read_conversation(run, kq_marked_of(probe)));
+    size_t at = 0;
+    for (size_t i = 0; i < KQ_COUNT(in_order) && at != SIZE_MAX; i++)
+        at = kq_marked_find(run, text, at, kq_marked_of(in_order[i]));
+    chat->takes_late_system = at != SIZE_MAX;
+}
+
+/* That the template refuses a probe is an answer too. */
+static kq_status try_probe(kq_chat *chat, void (*learn)(kq_run *run, void *job)) {
+    kq_run trial = {0};
+    const kq_status status = kq_run_protect(&trial, learn, chat);
+    kq_run_free(&trial);
+    return status == KQ_ERROR_MEMORY ? status : KQ_OK;
+}
+
 static void parse(kq_run *run, void *job) {
     kq_chat *chat = job;
     chat->source.data = memcpy(kq_run_allocate(run, chat->source.size), chat->source.data, chat->source.size);
@@ -82,11 +105,8 @@ static kq_status load(const kq_file *file, const char *given, kq_chat *chat) {
     chat->start_token = token_text(file, chat->tokenizer, "tokenizer.ggml.bos_token_id");
     chat->end_token = token_text(file, chat->tokenizer, "tokenizer.ggml.eos_token_id");
     KQ_TRY(kq_run_protect(&chat->run, parse, chat));
-
-    kq_run trial = {0};
-    const kq_status status = kq_run_protect(&trial, learn_call_form, chat);
-    kq_run_free(&trial);
-    return status == KQ_ERROR_MEMORY ? status : KQ_OK; /* a template may refuse tools */
+    KQ_TRY(try_probe(chat, learn_call_form));
+    return try_probe(chat, learn_late_system);
 }
 
 kq_status kq_chat_create(const kq_file *file, const kq_tokenizer *tokenizer, const char *source, kq_chat **chat) {
@@ -127,6 +147,7 @@ static void render_prompt(kq_run *run, void *job) {
     rendering *work = job;
     kq_rendered *prompt = work->prompt;
     const kq_value variables = kq_read_conversation(run, work->json);
+    if (!work->chat->takes_late_system) kq_fold_system_messages(run, kq_field(run, variables, "messages").values);
     prompt->tools = kq_field(run, variables, "tools");
     if (prompt->tools.kind == KQ_LIST && !(prompt->form = work->chat->form))
         kq_run_fail(run, KQ_ERROR_UNSUPPORTED,

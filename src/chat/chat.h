@@ -26,6 +26,8 @@ typedef struct {
 
 /* The template's variables from JSON, with the messages and tools checked and in the shape that templates expect. */
 kq_value kq_read_conversation(kq_run *run, kq_marked json);
+/* For a template that takes a system message only at the start. No text is lost, and none changes its place. */
+void kq_fold_system_messages(kq_run *run, kq_values *messages);
 
 typedef struct {
     enum { KQ_CALL_MALFORMED, KQ_CALL_UNFINISHED, KQ_CALL_WHOLE } state;

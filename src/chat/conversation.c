@@ -92,3 +92,27 @@ kq_value kq_read_conversation(kq_run *run, kq_marked json) {
     else kq_values_set(run, variables.values, kq_word("tools"), (kq_value){KQ_NONE});
     return variables;
 }
+
+/* A later one becomes the user's, since moving it to the front would spoil the cached prefix. It joins a neighbour of
+ * the same role, since some templates want the roles to alternate. */
+void kq_fold_system_messages(kq_run *run, kq_values *messages) {
+    size_t kept = 1;
+    bool follows_system = false;
+    for (size_t i = 1; i < messages->count; i++) {
+        const kq_value last = messages->items[kept - 1], message = messages->items[i];
+        const kq_value last_role = kq_field(run, last, "role");
+        const bool is_system = is_word(kq_field(run, message, "role"), "system");
+        if (is_system && !is_word(last_role, "system"))
+            kq_values_set(run, message.values, kq_word("role"), kq_word("user"));
+        if ((is_system || follows_system) && kq_value_equal(run, kq_field(run, message, "role"), last_role)) {
+            kq_marked text = kq_field(run, last, "content").text;
+            kq_marked_put(run, &text, "\n\n");
+            kq_marked_append(run, &text, kq_field(run, message, "content").text);
+            kq_values_set(run, last.values, kq_word("content"), kq_text(text));
+        } else {
+            messages->items[kept++] = message;
+        }
+        follows_system = is_system;
+    }
+    messages->count = kept;
+}

@@ -11,7 +11,7 @@ typedef KQ_LIST(char) byte_list;
 typedef enum {
     OPENING, /* reasoning may begin */
     REASONING,
-    REASONING_CALL, /* a call inside reasoning, which counts only if the reasoning is never closed */
+    REASONING_CALL, /* a call inside reasoning, which counts only if no answer follows */
     ANSWER_OPENING, /* a call without tags may begin */
     BARE_CALL,
     CONTENT,
@@ -105,14 +105,23 @@ static bool sort_opening(kq_reply *reply) {
     return reply->finished && move_to(reply, CONTENT);
 }
 
+static bool has_call_end_before(const kq_reply *reply, size_t end) {
+    const size_t size = strlen(KQ_CALL_CLOSE);
+    return end >= size && !memcmp(reply->unsorted.items + end - size, KQ_CALL_CLOSE, size);
+}
+
 static bool sort_reasoning(kq_reply *reply) {
     const kq_reply_part reasoning = {KQ_REPLY_REASONING};
     bool closes, calls = false;
     const size_t close = find_start(&reply->unsorted, reply->searched, KQ_THINK_CLOSE, &closes);
     if (closes) {
-        const size_t end = blanks_before(reply, close);
-        hand_over(reply, reasoning, end);
-        return move_past(reply, close - end + strlen(KQ_THINK_CLOSE), ANSWER_OPENING);
+        const size_t end = blanks_before(reply, close), after = close + strlen(KQ_THINK_CLOSE);
+        if (reply->place != REASONING_CALL || !has_call_end_before(reply, end) ||
+            blanks_from(reply, after) < reply->unsorted.count) {
+            hand_over(reply, reasoning, end);
+            return move_past(reply, after - end, ANSWER_OPENING);
+        }
+        reply->unsorted.count = reply->finished ? end : after;
     }
     if (reply->place == REASONING_CALL) {
         reply->searched = close;
