@@ -91,6 +91,22 @@ def test_random_floats(compare):
     assert compare(["{{ numbers }}{{ numbers | tojson }}"], [{"numbers": numbers}])
 
 
+@pytest.mark.parametrize(
+    "name, rendered",
+    [
+        ("Qwen-Qwen2.5-7B-Instruct", 21),
+        ("Qwen-Qwen3-0.6B", 21),
+        ("Qwen3.5-4B", 15),
+        ("meta-llama-Llama-3.1-8B-Instruct", 17),
+        ("meta-llama-Llama-3.2-3B-Instruct", 17),
+        ("meta-llama-Llama-3.3-70B-Instruct", 17),
+    ],
+)
+def test_the_template_of_a_supported_model(compare, path_from, name, rendered):
+    """In the other conversations the template raises an error, and ours must fail too."""
+    assert compare([(path_from("KEEPQUANT_TEMPLATES") / f"{name}.jinja").read_text()], CHATS) == rendered
+
+
 def test_published_templates(compare, path_from):
     sources = [path.read_text() for path in sorted(path_from("KEEPQUANT_TEMPLATES").glob("*.jinja"))]
     rendered = compare(sources, CHATS)

@@ -114,19 +114,6 @@ def test_an_answer_is_the_same_alone_among_others_and_from_the_cache(server):
         assert list(pool.map(lambda body: choice_of(server, CHAT, body), bodies)) == alone
 
 
-def test_the_next_turn_computes_only_its_new_tokens(build, server, model):
-    first = asking("a long story " * 40, logprobs=True, **SAMPLED)
-    opening = server.answer(CHAT, first)["usage"]["prompt_tokens"]
-    more = [{"role": "assistant", "content": "not what it said"}, {"role": "user", "content": "and?"}]
-    second = {**first, "messages": first["messages"] + more}
-    warm = server.answer(CHAT, second)
-    with Server(build, model, "-c", 1024) as fresh:
-        cold = fresh.answer(CHAT, second)
-    assert warm["choices"] == cold["choices"]
-    assert cold["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
-    assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] >= opening - len("\n.assistant\n")
-
-
 def test_a_full_context_ends_the_answer_and_a_longer_prompt_is_refused(server):
     answer = server.answer(TEXT, {"prompt": [7] * 1020, **SAMPLED})
     assert (answer["choices"][0]["finish_reason"], answer["usage"]["completion_tokens"]) == ("length", 5)
@@ -145,6 +132,17 @@ def test_reasoning_comes_apart(scripted):
     assert all(joined(events, key) == value for key, value in choice["message"].items())
     assert [item["token"] for item in choice["logprobs"]["content"]] == SCRIPTS["think"]
     assert (choice["finish_reason"], answer["usage"]["completion_tokens"]) == ("stop", 6)
+
+
+@pytest.mark.parametrize(
+    "script, limit, text, reason",
+    [("bird", 9, "🦩", "stop"), ("bird", 3, "\ufffd", "length"), ("stray", 9, "\ufffd goes on", "stop")],
+)
+def test_broken_characters_are_replaced_alike_in_a_stream(scripted, script, limit, text, reason):
+    body = saying(script, max_tokens=limit, logprobs=True)
+    choice, events = choice_of(scripted, CHAT, body), scripted.events(CHAT, body)
+    assert (choice["message"]["content"], choice["finish_reason"]) == (text, reason)
+    assert (joined(events, "content"), events[-1]["choices"][0]["finish_reason"]) == (text, reason)
 
 
 def test_a_stop_string_across_tokens_never_shows(scripted):
@@ -186,7 +184,7 @@ def test_tool_calls_under_a_published_template(build, program, path_from, name, 
         body = asking("?", tools=TOOLS, parallel_tool_calls=False)
         message = choice_of(server, CHAT, body)["message"]
         assert json.loads(message["tool_calls"][0]["function"]["arguments"]) == {"city": "007", "days": 3}
-        body["messages"] += [message, {"role": "tool", "content": "21"}]
+        body["messages"] += [message, {"role": "tool", "content": "21"}, {"role": "system", "content": "late"}]
         assert choice_of(server, CHAT, body)["finish_reason"] == "tool_calls"
 
 

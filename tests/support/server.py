@@ -7,6 +7,7 @@ import re
 import socket
 import subprocess
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -112,7 +113,8 @@ class Server(Client):
 def scripted_model(program, scripts):
     """After the token [NAME], which its template writes for the variable `script`, it says scripts[NAME] and ends.
 
-    Each piece of a script is a token, so no two may be alike. Its layer adds nothing, so each token picks the next.
+    Each piece of a script is a token, so no two may be alike: a new one, or as a number that byte's. Its layer adds
+    nothing, so each token picks the next.
     """
     keys, tensors = read_gguf(program.synth("llama --layers 1"))
     shapes = {name: tuple(map(int, reversed(tensor.shape))) for name, tensor in tensors.items()}
@@ -122,21 +124,21 @@ def scripted_model(program, scripts):
         keys["tokenizer.ggml.eos_token_id"],
         shapes["token_embd.weight"][1],
     )
-    first, successors = len(tokens), []
+    first, steps = len(tokens), []
     for name, pieces in scripts.items():
-        successors += [*range(len(tokens) + 1, len(tokens) + 1 + len(pieces)), end]
-        if name == "endless":
-            successors[-1] = successors[-2]
-        tokens += [f"[{name}]", *pieces]
-    keys["tokenizer.ggml.token_type"] += [gguf.TokenType.USER_DEFINED.value] * len(successors)
+        said = [f"[{name}]", *pieces]
+        tokens += [piece for piece in said if isinstance(piece, str)]
+        ids = [tokens.index(piece, first) if isinstance(piece, str) else piece for piece in said]
+        steps += pairwise([*ids, ids[-1] if name == "endless" else end])
+    keys["tokenizer.ggml.token_type"] += [gguf.TokenType.USER_DEFINED.value] * (len(tokens) - first)
     keys["llama.vocab_size"] = len(tokens)
     template = (Path(__file__).parent.parent / "data/chat/tools.jinja").read_text()
     keys["tokenizer.chat_template"] = template + "[{{ script }}]"
 
     embedding = arrays["token_embd.weight"] = np.zeros((len(tokens), width), np.float32)
     output = arrays["output.weight"] = np.zeros_like(embedding)
-    for index, successor in enumerate(successors):
-        embedding[first + index, index] = output[successor, index] = 4
+    for index, (token, successor) in enumerate(steps):
+        embedding[token, index] = output[successor, index] = 4
 
     path = program.new_path()
     writer = gguf.GGUFWriter(path, "llama")
@@ -158,6 +160,8 @@ SCRIPTS = {
         "\n<tool_call>\n<function=weather>\n</function>\n</tool_call>",
     ],
     "endless": ["la, "],  # its last piece follows itself
+    "bird": [*"🦩".encode()],
+    "stray": [0xA3, " goes on"],
     "tagged": ['<tool_call>\n{"name": "weather", ', '"arguments": {"city": "007", "days": 3}}\n</tool_call>'],
     "bare": ['{"name": "weather", ', '"parameters": {"city": "007", "days": 3}}'],
 }
