@@ -1,8 +1,9 @@
 """Times keepquant and llama.cpp on one GPU, in turns, on synthetic models, and prints the table of docs/benchmarks.md.
 
-    python bench/compare_gpu.py SCRATCH_FOLDER --llama LLAMA_BUILD/bin --chart docs/gpu.svg
+    python bench/compare_gpu.py SCRATCH_FOLDER --llama LLAMA_BUILD/bin --llama-cublas OTHER_BUILD/bin --chart docs/gpu.svg
 
-The models take 51 GB in the scratch folder. llama.cpp's folder holds llama-bench and llama-batched-bench.
+The models take 51 GB in the scratch folder. llama.cpp's folder holds llama-bench and llama-batched-bench. A second
+build, with GGML_CUDA_FORCE_CUBLAS, is tried on the prompts; it counts where it is faster, and is marked with *.
 """
 
 import argparse
@@ -60,16 +61,24 @@ def time_ours(arguments: argparse.Namespace, model: str, test: Test) -> tuple[fl
     return float(re.split(r"\s", rate)[0]), share
 
 
-def time_theirs(arguments: argparse.Namespace, model: str, test: Test) -> float:
+def time_theirs(arguments: argparse.Namespace, programs: Path, model: str, test: Test) -> float:
     flags = ["-m", model, "-fa", "on", "-ngl", 99]
     if test.sequences == 1:
         flags += ["-ub", max(test.prompt, 512), "-r", arguments.repetitions, "-o", "json", *test.flags()]
-        (row,) = json.loads(output_of(arguments.llama / "llama-bench", *flags))
+        (row,) = json.loads(output_of(programs / "llama-bench", *flags))
         return float(statistics.median(row["samples_ts"]))
     counts = ",".join([str(test.sequences)] * arguments.repetitions)
     flags += ["-c", 256 * test.sequences, "-npp", 1, "-ntg", test.generated, "-npl", counts, "--output-format", "jsonl"]
-    lines = output_of(arguments.llama / "llama-batched-bench", *flags).splitlines()
+    lines = output_of(programs / "llama-batched-bench", *flags).splitlines()
     return float(statistics.median(json.loads(line)["speed_tg"] for line in lines if line.startswith("{")))
+
+
+def time_best_build(arguments: argparse.Namespace, model: str, test: Test) -> tuple[float, str]:
+    """The rate of llama.cpp's faster build, and its mark."""
+    rates = [(time_theirs(arguments, arguments.llama, model, test), "")]
+    if test.prompt and arguments.llama_cublas:
+        rates.append((time_theirs(arguments, arguments.llama_cublas, model, test), "*"))
+    return max(rates)
 
 
 def main() -> None:
@@ -78,6 +87,7 @@ def main() -> None:
     parser.add_argument("--build", type=Path, default=Path(__file__).parent.parent / "build")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--llama", type=Path, help="the folder of llama.cpp's programs")
+    parser.add_argument("--llama-cublas", type=Path, help="the same, built with GGML_CUDA_FORCE_CUBLAS")
     parser.add_argument("--chart", type=Path, help="an SVG file to write; it needs --llama")
     parser.add_argument("-r", "--repetitions", type=int, default=3)
     arguments = parser.parse_args()
@@ -92,9 +102,9 @@ def main() -> None:
         model = output_of(arguments.build / "keepquant-synth", preset, path, "--mix", mix, "--shards", 16).strip()
         for test in tests:
             ours, share = time_ours(arguments, model, test)
-            theirs = time_theirs(arguments, model, test) if arguments.llama else None
+            theirs, mark = time_best_build(arguments, model, test) if arguments.llama else (None, "")
             rows.append(Row(f"{preset} {mix}", test, ours, share, theirs))
-            peer = f"{theirs:,.0f} | {ours / theirs:.2f}" if theirs else " | "
+            peer = f"{theirs:,.0f}{mark} | {ours / theirs:.2f}" if theirs else " | "
             print(f"| {preset} {mix} | {test.name()} | {ours:,.0f} | {share} | {peer} |", flush=True)
     if arguments.chart:
         ratios = [(f"{row.model}, {row.test.name()}", row.ours / row.theirs) for row in rows if row.theirs]
