@@ -1,6 +1,6 @@
 """Times keepquant and llama.cpp on one GPU, in turns, on synthetic models, and prints the table of docs/benchmarks.md.
 
-    python bench/compare_gpu.py SCRATCH_FOLDER --llama LLAMA_BUILD/bin --llama-cublas OTHER_BUILD/bin --chart docs/gpu.svg
+    python bench/compare_gpu.py SCRATCH_FOLDER --llama BUILD/bin --llama-cublas OTHER_BUILD/bin --chart docs/gpu.svg
 
 The models take 51 GB in the scratch folder. llama.cpp's folder holds llama-bench and llama-batched-bench. A second
 build, with GGML_CUDA_FORCE_CUBLAS, is tried on the prompts; it counts where it is faster, and is marked with *.
