@@ -99,7 +99,7 @@ typedef struct {
 } kq_gpu_codebooks;
 
 enum { KQ_GPU_PRODUCTS = 4, KQ_MAX_RING_DEPTH = 4 };
-enum { KQ_RING_BARRIER_BYTES = 32 * KQ_MAX_RING_DEPTH * sizeof(uint64_t) }; /* for a block of any size */
+enum { KQ_RING_BARRIER_BYTES = sizeof(uint64_t) * KQ_MAX_RING_DEPTH * 32 }; /* for a block of any size */
 
 /* In the kernels below, shared memory starts with the rings' barriers and then the codebooks. Offsets ending in _at are
  * into it. A tile has an area there for its terms. */

@@ -132,8 +132,8 @@ KQ_INLINE void kq_levels_warp_step(const kq_codec *codec, int n, const kq_stage 
         KQ_UNROLL
         for (int j = 0; j < KQ_FEW_SUMS; j += 4) {
             if (j >= n / 2) break;
-            const uint32_t *codes =
-                (const uint32_t *)(stage->bundles + (2 * j + g) * KQ_PADDED_RECORD) + (32 * half + 4 * owner + t);
+            const uint32_t *codes = (const uint32_t *)(stage->bundles + (size_t)((2 * j + g) * KQ_PADDED_RECORD)) +
+                                    (32 * half + 4 * owner + t);
             const uint32_t b[2] = {codes[0], codes[16]};
             int unscaled[4] = {0, 0, 0, 0};
             kq_mma(unscaled, a, true, b, true);
@@ -146,7 +146,7 @@ KQ_INLINE void kq_levels_warp_step(const kq_codec *codec, int n, const kq_stage 
     KQ_UNROLL
     for (int j = 0; j < KQ_FEW_SUMS; j++) {
         if (j >= n / 2) break;
-        const uint8_t *record = stage->bundles + (j / 4 * KQ_TOKEN_GROUP + 2 * t + j % 2) * KQ_PADDED_RECORD;
+        const uint8_t *record = stage->bundles + (size_t)((j / 4 * KQ_TOKEN_GROUP + 2 * t + j % 2) * KQ_PADDED_RECORD);
         sums[j] += kq_term(factors[j / 2 % 2].d, *(const float *)(record + KQ_RECORD_WIDE_D), (float)dots[j]);
     }
 }

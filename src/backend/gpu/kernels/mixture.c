@@ -97,7 +97,7 @@ KQ_KERNEL(kq_mixture, kq_mixture_args, 20 * KQ_WARP, 2) {
             kq_row_work_of(&work.part->input, work.slot < slots ? token * slots + work.slot : token, true);
         const kq_eight x = kq_load_eight(input.data, true, KQ_F32, input.columns, work.step);
 #define KQ_FORMAT_CASE(codec) multiply(codec, args, &work, &x, &ring)
-#define KQ_FLOAT_CASE(element) (void)0 /* the host keeps floats from this kernel */
+#define KQ_FLOAT_CASE(element) (void)(element) /* the host keeps floats from this kernel */
         KQ_SWITCH_FORMAT(work.part->matrix.format)
         if ((index += kq_warps()) >= args->items) break;
         work = find_item(args, &chosen, tile, index);

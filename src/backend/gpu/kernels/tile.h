@@ -78,7 +78,8 @@ KQ_INLINE uint32_t kq_load_aux(const kq_format *format, const uint8_t *chunk, in
 KQ_INLINE void kq_decode_wide(const kq_codec *codec, const uint8_t *chunk, kq_codebook codebooks, int lane, int half,
                               kq_decoded decoded[2]) {
     const kq_format *format = &codec->format;
-    const kq_codebook own = {codebooks.entries + format->codebook_first / 4 * codebooks.stride, codebooks.stride};
+    const kq_codebook own = {codebooks.entries + (size_t)(format->codebook_first / 4 * codebooks.stride),
+                             codebooks.stride};
     uint32_t words[12];
     kq_load_words(chunk + half * kq_wide_aux_at(format) / 2, lane, 2 * format->words, words);
     KQ_UNROLL

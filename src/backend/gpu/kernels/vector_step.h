@@ -110,7 +110,7 @@ KQ_INLINE void kq_narrow_column_step(const kq_codec *codec, const uint8_t *step,
             if (i >= groups) break;
             if (i % 2 == 0) decoded = kq_narrow_codes(codec, step, lane, (eight * groups + i) / 2);
             const uint32_t b[2] = {g / parts == i ? x.word[0] : 0, g / parts == i ? x.word[1] : 0};
-            kq_mma(dots, decoded.code + i % 2 * 4, false, b, true);
+            kq_mma(dots, i % 2 ? decoded.code + 4 : decoded.code, false, b, true);
         }
         KQ_UNROLL
         for (int i = 0; i < 2; i++) {
@@ -118,7 +118,7 @@ KQ_INLINE void kq_narrow_column_step(const kq_codec *codec, const uint8_t *step,
                       part = parts == 2 ? i : 0;
             const kq_float_pair pair = {{kq_narrow_term(codec, step, record, group, part, 2 * g, dots[i]),
                                          kq_narrow_term(codec, step, record, group, part, 2 * g + 1, dots[2 + i])}};
-            if (group < 2 * slabs) ((kq_float_pair *)(terms + term * KQ_TILE_ROWS))[g] = pair;
+            if (group < 2 * slabs) ((kq_float_pair *)terms)[term * KQ_TILE_ROWS / 2 + g] = pair;
         }
     }
 }
