@@ -78,6 +78,8 @@ static void idle_threads_sleep(void **state) {
     (void)state;
     kq_pool *pool;
     assert_ok(kq_pool_create(4, &pool));
+    for (int thread = 0; thread < 4; thread++) /* far past the end of the array, which must not fault */
+        kq_pool_expect(pool, thread, visits, 1 << 20);
     kq_pool_run(pool, visit, NULL, ITEMS);
     for (int ms = 0; ms < PATIENCE_MS && runnable_threads() > 1; ms++) usleep(1000);
     assert_int_equal(runnable_threads(), 1);

@@ -3,11 +3,14 @@
 
 #include "backend/carve.h"
 #include "backend/cpu/cpu.h"
+#include "backend/cpu/layout.h"
 #include "base/half.h"
 
 enum {
-    ITEMS_PER_THREAD = 12, /* so that threads of uneven speed end together */
+    ITEMS_PER_THREAD = 12,         /* so that threads of uneven speed end together */
+    STREAMED_ITEMS_PER_THREAD = 6, /* with one token an item is so short that claiming it counts */
     INPUTS_PER_ITEM = 4,
+    EXPECTED_BYTES = 192 << 10, /* the most that a waiting thread fetches: it stays in the second-level cache */
 };
 
 static void add_form(const kq_cpu *cpu, kq_matmul_job *job, const kq_weight *weight, kq_carving *workspace) {
@@ -98,12 +101,35 @@ static int make_sets(const kq_cpu *cpu, kq_matmul_job *job, int rows, int32_t *p
 /* Tall strips reuse the inputs best, so they shrink only until there are enough items. */
 static void choose_strips(const kq_cpu *cpu, kq_matmul_job *job, int sets) {
     const int least = job->inputs == 1 ? cpu->tier->lanes : cpu->tier->tile_rows, threads = cpu->device.info.threads;
+    const int enough = threads * (job->inputs == 1 ? STREAMED_ITEMS_PER_THREAD : ITEMS_PER_THREAD);
     for (job->strip_rows = KQ_ITEM_ROWS;; job->strip_rows /= 2) {
         job->strips = 0;
         for (int i = 0; i < job->op->product_count; i++)
             job->strips += (job->op->products[i].weight->rows - 1) / job->strip_rows + 1;
-        if (threads == 1 || job->strip_rows == least || job->strips * sets >= ITEMS_PER_THREAD * threads) return;
+        if (threads == 1 || job->strip_rows == least || job->strips * sets >= enough) return;
     }
+}
+
+/* Tells each thread where it will start on the weights of the matmul after `op`. Experts are not chosen yet. */
+static void expect_next(const kq_cpu *cpu, const kq_op *op, const kq_batch *batch, const kq_schedule *schedule) {
+    const kq_op *end = schedule->ops + (batch->outputs ? schedule->op_count : schedule->head);
+    while (++op < end && op->kind != KQ_OP_MATMUL) continue;
+    if (op >= end || op->matmul.expert_ids) return;
+    kq_matmul_job job = {&op->matmul, .inputs = output_rows(&op->matmul, batch->tokens, batch->outputs)};
+    if (job.inputs > KQ_ITEM_TOKENS) return;
+    choose_strips(cpu, &job, 1);
+    for (int thread = 0, first = 0, last; first < job.strips; thread++, first = last) {
+        last = kq_pool_stretch(cpu->pool, job.strips, thread + 1);
+        size_t row;
+        const kq_weight *weight = kq_find_strip(&job, first, &row)->weight;
+        const size_t rows = KQ_MIN((size_t)(last - first) * job.strip_rows, weight->rows - row);
+        kq_pool_expect(cpu->pool, thread, kq_panel(weight, 0, row),
+                       KQ_MIN(rows * kq_row_bytes(weight->format, weight->columns), EXPECTED_BYTES));
+    }
+    /* The caller normalizes a lone token while the others wait. */
+    const size_t norm_bytes = op->matmul.norm ? op->matmul.products[0].weight->columns * sizeof(float) : 0;
+    for (size_t at = 0; at < norm_bytes; at += KQ_LINE)
+        __builtin_prefetch((const char *)op->matmul.norm->data + at, 0, 2);
 }
 
 void kq_cpu_matmul(const kq_cpu *cpu, const kq_op *whole, const kq_batch *batch, const kq_schedule *schedule) {
@@ -117,5 +143,6 @@ void kq_cpu_matmul(const kq_cpu *cpu, const kq_op *whole, const kq_batch *batch,
 
     const int sets = make_sets(cpu, &job, rows, counters);
     choose_strips(cpu, &job, sets);
+    expect_next(cpu, whole, batch, schedule);
     kq_pool_run(cpu->pool, cpu->tier->multiply, &job, job.strips * sets);
 }

@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { APART = 128 }; /* bytes between words that different threads write: processors fetch lines in pairs */
+enum { APART = 2 * KQ_LINE }; /* between words that different threads write: processors fetch lines in pairs */
 
 /* How long a waiting thread spins before it offers its core to others, and before it sleeps. */
 static const double eager_seconds = 20e-6, awake_seconds = 300e-6;
@@ -27,9 +27,18 @@ typedef struct {
 } event;
 
 typedef struct {
+    const char *next;
+    size_t left;
+} stream;
+
+typedef struct {
     _Alignas(APART) _Atomic uint64_t unclaimed; /* first << 32 | end */
+    const char *_Atomic expected;               /* by kq_pool_expect */
+    atomic_size_t expected_size;
     _Alignas(APART) kq_pool *pool;
     pthread_t thread;
+    const char *fetching; /* where `ahead` started */
+    stream ahead;
 } member;
 
 struct kq_pool {
@@ -60,9 +69,13 @@ static void advance(event *e, unsigned steps) {
     pthread_cond_broadcast(&e->changed);
 }
 
-/* Returns the count once it is no longer `seen`. */
-static unsigned await_change(event *e, unsigned seen) {
+/* Returns the count once it is no longer `seen`. Fetching meanwhile keeps the memory busy between jobs. */
+static unsigned await_change(event *e, unsigned seen, stream *ahead) {
     unsigned count;
+    for (; ahead->left >= KQ_LINE; ahead->next += KQ_LINE, ahead->left -= KQ_LINE) {
+        if ((count = atomic_load_explicit(&e->count, memory_order_acquire)) != seen) return count;
+        __builtin_prefetch(ahead->next, 0, 2);
+    }
     for (double start = 0, waited = 0; waited < awake_seconds;) {
         for (int spin = 0; spin < 64; spin++) {
             if ((count = atomic_load_explicit(&e->count, memory_order_acquire)) != seen) return count;
@@ -91,12 +104,20 @@ static int claim(member *owner, bool from_front) {
     }
 }
 
+static void look_ahead(member *self) {
+    const char *expected = atomic_load_explicit(&self->expected, memory_order_relaxed);
+    if (expected == self->fetching) return;
+    self->fetching = expected;
+    self->ahead = (stream){expected, atomic_load_explicit(&self->expected_size, memory_order_relaxed)};
+}
+
 static void take_part(kq_pool *pool, int self) {
     void *scratch = pool->scratch + (size_t)self * KQ_SCRATCH_BYTES;
     unsigned done = 0;
     for (int i = 0, owner = self; i < pool->threads; i++, owner = owner + 1 < pool->threads ? owner + 1 : 0)
         for (int item; (item = claim(&pool->members[owner], owner == self)) >= 0; done++)
             pool->task(pool->job, item, scratch);
+    look_ahead(pool->members + self);
     if (done) advance(&pool->finished, done);
 }
 
@@ -105,10 +126,19 @@ static void *serve(void *argument) {
     kq_pool *pool = self->pool;
     fesetenv(FE_DFL_ENV); /* a thread inherits flush-to-zero from its maker */
     for (unsigned seen = 0;;) {
-        seen = await_change(&pool->posted, seen);
+        seen = await_change(&pool->posted, seen, &self->ahead);
         if (atomic_load(&pool->closing)) return NULL;
         take_part(pool, (int)(self - pool->members));
     }
+}
+
+int kq_pool_stretch(const kq_pool *pool, int items, int thread) {
+    return (int)KQ_DIVIDE_UP((int64_t)items * thread, pool->threads);
+}
+
+void kq_pool_expect(kq_pool *pool, int thread, const void *data, size_t size) {
+    atomic_store_explicit(&pool->members[thread].expected_size, size, memory_order_relaxed);
+    atomic_store_explicit(&pool->members[thread].expected, data, memory_order_relaxed);
 }
 
 void kq_pool_run(kq_pool *pool, kq_task *task, const void *job, int items) {
@@ -122,13 +152,13 @@ void kq_pool_run(kq_pool *pool, kq_task *task, const void *job, int items) {
     pool->job = job;
     uint64_t first = 0;
     for (int i = 0; i < pool->threads; i++) {
-        const uint64_t end = KQ_DIVIDE_UP((uint64_t)items * (i + 1), pool->threads);
+        const uint64_t end = (uint64_t)kq_pool_stretch(pool, items, i + 1);
         atomic_store_explicit(&pool->members[i].unclaimed, first << 32 | end, memory_order_release);
         first = end;
     }
     advance(&pool->posted, 1);
     take_part(pool, 0);
-    while (finished != goal) finished = await_change(&pool->finished, finished);
+    while (finished != goal) finished = await_change(&pool->finished, finished, &pool->members[0].ahead);
 }
 
 /* Workers block every signal, which leaves the program's own threads to take them. */

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 
-enum { KQ_SCRATCH_BYTES = 512 << 10 };
+enum { KQ_LINE = 64, KQ_SCRATCH_BYTES = 512 << 10 };
 
 typedef struct kq_pool kq_pool;
 
@@ -17,3 +17,10 @@ void kq_pool_free(kq_pool *pool);
 
 /* Each thread starts on its own stretch of consecutive items, so that it reads one stream of memory. */
 void kq_pool_run(kq_pool *pool, kq_task *task, const void *job, int items);
+
+/* The first item of a thread's stretch. With the number of threads for `thread`, the end of the last. */
+int kq_pool_stretch(const kq_pool *pool, int items, int thread);
+
+/* Memory for a thread to fetch into its cache while it waits, once it has done its part of the next job. This is only
+ * a hint, and the memory need not stay mapped. */
+void kq_pool_expect(kq_pool *pool, int thread, const void *data, size_t size);

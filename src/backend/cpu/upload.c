@@ -5,8 +5,6 @@
 #include "backend/cpu/layout.h"
 #include "format/codecs.h"
 
-enum { LINE = 64 };
-
 typedef struct {
     const kq_weight *weight;
     const kq_weight_part *part;
@@ -44,7 +42,7 @@ KQ_INLINE void pack_blocks(const kq_codec *codec, const uint8_t *from, uint8_t *
     size_t fetched = width * row_bytes;
     for (size_t at = 0; at < row_bytes; at += block_bytes)
         for (size_t lane = 0; lane < width; lane++) {
-            for (; fetched < width * (row_bytes + at) + (lane + 1) * block_bytes; fetched += LINE)
+            for (; fetched < width * (row_bytes + at) + (lane + 1) * block_bytes; fetched += KQ_LINE)
                 __builtin_prefetch(from + fetched, 0, 2);
             pack_block(codec, from + lane * row_bytes + at, to + at * width, width, lane);
         }
@@ -52,9 +50,9 @@ KQ_INLINE void pack_blocks(const kq_codec *codec, const uint8_t *from, uint8_t *
 
 KQ_INLINE void pack_floats(size_t size, const uint8_t *from, uint8_t *to, size_t width, size_t row_bytes) {
     /* Lines are taken whole, since rows a power of two apart evict each other's. */
-    for (size_t line = 0; line < row_bytes; line += LINE)
+    for (size_t line = 0; line < row_bytes; line += KQ_LINE)
         for (size_t lane = 0; lane < width; lane++)
-            for (size_t at = line; at < KQ_MIN(row_bytes, line + LINE); at += size)
+            for (size_t at = line; at < KQ_MIN(row_bytes, line + KQ_LINE); at += size)
                 memcpy(to + at * width + lane * size, from + lane * row_bytes + at, size);
 }
 

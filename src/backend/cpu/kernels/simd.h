@@ -16,7 +16,7 @@
     for (size_t i = 0; (i) != (size_t)(count); (i)++)
 
 enum {
-    LINE = 64,
+    LINE = KQ_LINE,
     LANE_BYTES = 4 * LANES,
     FETCH_DISTANCE = 8192, /* how far ahead a stream from memory is fetched */
 };
