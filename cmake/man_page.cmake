@@ -1,0 +1,23 @@
+# Writes the man page to PAGE from the help that PROGRAM prints, so that each command and flag is described once.
+function(ask result)
+  execute_process(COMMAND ${PROGRAM} ${ARGN} OUTPUT_VARIABLE text OUTPUT_STRIP_TRAILING_WHITESPACE
+                  COMMAND_ERROR_IS_FATAL ANY)
+  set(${result} "${text}" PARENT_SCOPE)
+endfunction()
+
+ask(version --version)
+ask(overview --help)
+string(REGEX MATCHALL "\n  [a-z]+" names "${overview}")
+list(TRANSFORM names STRIP)
+foreach(name ${names})
+  ask(help ${name} --help)
+  string(REPLACE "\\" "\\e" help "${help}")
+  string(REPLACE "'" "\\(aq" help "${help}")
+  string(REPLACE "`" "\\(ga" help "${help}")
+  string(REGEX REPLACE "^usage: ([^:\n]*):?[ \n]" ".SS \"\\1\"\n" help "${help}")
+  string(REGEX REPLACE "\n+  (-[^ ,]+(, -[^ ]+)?) ([^ ]*) +" "\n.TP\n\\\\fB\\1\\\\fI \\3\\\\fR\n\\\\&" help "${help}")
+  string(REPLACE "-" "\\-" help "${help}")
+  string(APPEND commands "${help}\n")
+endforeach()
+configure_file(${CMAKE_CURRENT_LIST_DIR}/keepquant.1.in ${PAGE} @ONLY)
+file(TOUCH ${PAGE})
