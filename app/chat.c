@@ -132,19 +132,22 @@ static void start_afresh(conversation *talk) {
 
 /* A failed turn ends a script, and leaves a person at the prompt. */
 static bool converse(conversation *talk) {
+    static const char help[] =
+        "Ctrl-C stops an answer, \\ continues a line, /clear starts again, and Ctrl-D or /exit leaves.\n";
     arm_load_generator(&talk->model, 1, INT64_MAX);
     chat_input input = {0};
     chat_input_open(&input);
     if (input.editor) {
         sigaction(SIGINT, &(struct sigaction){.sa_handler = interrupt}, NULL);
-        fputs("Ctrl-C stops an answer, /clear starts again, and Ctrl-D or /exit leaves.\n", stderr);
+        fputs(help, stderr);
     }
     buffer message = {0};
     bool ok = true;
     while (ok && chat_input_read(&input, &message)) {
         if (!message.size) continue;
-        if (!strcmp(message.data, "/exit")) break;
+        if (!strcmp(message.data, "/exit") || !strcmp(message.data, "/quit")) break;
         if (!strcmp(message.data, "/clear")) start_afresh(talk);
+        else if (!strcmp(message.data, "/help")) fputs(help, stderr);
         else ok = take_turn(talk, buffer_take_string(&message)) || input.editor;
     }
     free(message.data);

@@ -53,6 +53,11 @@ def test_reasoning_and_speed_go_to_standard_error(program, scripted):
     )
 
 
+def test_commands_are_not_sent_to_the_model(program, model):
+    result = program.run("chat", "-m", model, "-c", 64, stdin=b"/help\n/quit\nunread\n")
+    assert (result.returncode, result.stdout) == (0, b"") and b"/clear starts again" in result.stderr
+
+
 def test_a_template_file_as_an_editor_saves_it(program, model):
     path = program.new_path()
     path.write_bytes("{{ messages[0].content }}é\r\n\r\n".encode("utf-16"))

@@ -199,7 +199,20 @@ def test_models_health_and_metrics(server):
 
 def test_parameters_that_ask_for_nothing_pass(server):
     neutral = {"n": 1, "logit_bias": {}, "tools": [], "stop": None, "audio": None, "user": "u", "top_p": 1}
+    neutral["stream_options"] = {"include_usage": None}
     assert server.answer(CHAT, b"\xef\xbb\xbf" + json.dumps(asking("a\0[{", max_tokens=2.0, **neutral)).encode())
+
+
+def test_a_limit_of_minus_one_is_none(server):
+    assert server.answer(TEXT, {"prompt": [7] * 1000, **SAMPLED, "max_tokens": -1})["usage"]["completion_tokens"] == 25
+
+
+def test_half_of_a_surrogate_pair_is_a_replacement_character(server):
+    def outcome(prompt):
+        return choice_of(server, TEXT, {"prompt": prompt, "logprobs": 0, **SAMPLED})
+
+    assert outcome("\udda9\ud83e🦩\\ud83e \ud83e") == outcome("\ufffd\ufffd🦩\\ud83e \ufffd")
+    assert outcome("🦩") != outcome("\ufffd\ufffd") and outcome("\\ud83e") != outcome("\\ufffd")
 
 
 # ---- Refusals ----
@@ -211,6 +224,7 @@ def test_parameters_that_ask_for_nothing_pass(server):
         (CHAT, b"", "empty"),
         (CHAT, b'{"messages": [', "not JSON"),
         (CHAT, b'{"messages": "\xff"}', "not JSON"),
+        (CHAT, b'{"messages": "\\ud8', "not JSON"),
         (CHAT, b"[]", "a JSON object"),
         (CHAT, b"[" * 100_000, "nests more than 64"),
         (CHAT, b"[" + b"0," * 200_000, "more than 200000 values"),
@@ -246,7 +260,8 @@ def test_a_request_that_cannot_be_honoured_is_a_400(server, path, body, message)
 
 
 def test_routes_and_sizes(server):
-    assert server.call("/nothing")[0] == 404
+    status, refusal = server.call("/chat/completions")
+    assert status == 404 and CHAT in refusal["error"]["message"]
     assert server.call(CHAT)[0] == 405
     assert server.call(CHAT, b"", {"Content-Length": str(9 << 20)})[0] == 413
     assert server.call(CHAT, iter([b" " * (1 << 20)] * 9))[0] == 413

@@ -43,7 +43,7 @@ static void receive(void *user, const kq_reply_part *part) {
     made->call_count++;
 }
 
-static bool prepare(answer *made, const buffer *body, refusal *why) {
+static bool prepare(answer *made, buffer *body, refusal *why) {
     api_request *request = &made->request;
     if (!(made->work = job_create(&made->shared->queue)))
         return refuse(why, 429, NULL, "all slots are busy and the queue is full");
@@ -55,7 +55,7 @@ static bool prepare(answer *made, const buffer *body, refusal *why) {
     return true;
 }
 
-answer *answer_start(server *shared, bool is_chat, const buffer *body, refusal *why) {
+answer *answer_start(server *shared, bool is_chat, buffer *body, refusal *why) {
     answer *made = allocate(1, sizeof *made);
     *made = (answer){shared, {is_chat}, .created = time(NULL)};
     snprintf(made->id, sizeof made->id, "%scmpl-%08" PRIx64 "%08" PRIx64, is_chat ? "chat" : "", random_seed(),

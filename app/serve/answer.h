@@ -6,7 +6,7 @@
 typedef struct answer answer;
 
 /* NULL if the request is refused. */
-answer *answer_start(server *shared, bool is_chat, const buffer *body, refusal *why);
+answer *answer_start(server *shared, bool is_chat, buffer *body, refusal *why);
 /* Cancels what is left of it. It accepts NULL. */
 void answer_free(answer *made);
 

@@ -147,7 +147,9 @@ static bool admit(exchange *call, const char *path, const char *method, refusal 
     for (size_t i = 0; i < COUNT(routes); i++)
         if (!fnmatch(routes[i].pattern, path, 0)) call->route = &routes[i];
     if (!(call->route && call->route->is_public) && !may_use(call->shared, call->connection, why)) return false;
-    if (!call->route) return refuse(why, 404, NULL, "there is no route %.100s", path);
+    if (!call->route)
+        return refuse(why, 404, NULL, "there is no route %.100s; ask at %s or %s", path, routes[0].pattern,
+                      routes[1].pattern);
     if (strcmp(strcmp(method, "HEAD") ? method : "GET", call->route->method) != 0)
         return refuse(why, 405, NULL, "%.100s takes %s", path, call->route->method);
     if (call->shared->draining) return refuse(why, 503, NULL, "the server is shutting down");

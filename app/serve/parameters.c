@@ -45,6 +45,11 @@ static bool read_count(const parameter *row, json_t *value, api_request *request
     return true;
 }
 
+static bool read_limit(const parameter *row, json_t *value, api_request *request, refusal *why) {
+    FIELD(int) = 0;
+    return json_integer_value(value) == -1 || read_count(row, value, request, why);
+}
+
 static bool read_seed(const parameter *row, json_t *value, api_request *request, refusal *why) {
     if (json_integer_value(value) != -1) request->generation.sampling.seed = (uint64_t)json_integer_value(value);
     return json_is_integer(value) || REFUSE("must be a whole number");
@@ -75,7 +80,8 @@ static bool read_stops(const parameter *row, json_t *value, api_request *request
 
 static bool read_stream_options(const parameter *row, json_t *value, api_request *request, refusal *why) {
     const json_t *usage = json_object_get(value, "include_usage");
-    const size_t known = json_is_boolean(usage) + json_is_false(json_object_get(value, "include_obfuscation"));
+    const json_t *padding = json_object_get(value, "include_obfuscation");
+    const size_t known = json_is_boolean(usage) + json_is_null(usage) + json_is_false(padding) + json_is_null(padding);
     request->stream_usage = json_is_true(usage);
     return (json_is_object(value) && json_object_size(value) == known) || REFUSE("takes only include_usage");
 }
@@ -99,8 +105,8 @@ static const parameter table[] = {
     {CHAT_ROUTE, "chat_template_kwargs"}, {TEXT_ROUTE, "prompt"},
     {BOTH, "model"}, {BOTH, "user"}, {BOTH, "metadata"}, {BOTH, "safety_identifier"}, {BOTH, "prompt_cache_key"},
 
-    {BOTH, "max_tokens", read_count, IN(generation.limit), 1, INT_MAX},
-    {CHAT_ROUTE, "max_completion_tokens", read_count, IN(generation.limit), 1, INT_MAX},
+    {BOTH, "max_tokens", read_limit, IN(generation.limit), 1, INT_MAX},
+    {CHAT_ROUTE, "max_completion_tokens", read_limit, IN(generation.limit), 1, INT_MAX},
     {BOTH, "ignore_eos", read_switch, IN(generation.ignore_end)},
     {BOTH, "stop", read_stops},
     {BOTH, "stream", read_switch, IN(stream)},

@@ -1,5 +1,6 @@
 #include "serve/request.h"
 
+#include <ctype.h>
 #include <string.h>
 
 #include "chat_template.h"
@@ -30,10 +31,25 @@ static bool check_shape(const buffer *body, int most_values, refusal *why) {
     return true;
 }
 
-static bool parse_body(const buffer *body, api_request *request, refusal *why) {
+static bool is_escaped_half(const char *at, const char *second_digits) {
+    return !strncmp(at, "\\u", 2) && tolower((unsigned char)at[2]) == 'd' && at[3] && strchr(second_digits, at[3]) &&
+           isxdigit((unsigned char)at[4]) && isxdigit((unsigned char)at[5]);
+}
+
+/* A client in JavaScript that shortens a text can cut a character in two, and then sends that half with every turn. */
+static void replace_lone_surrogates(char *at) {
+    static const char high[] = "89abAB", low[] = "cdefCDEF", replacement[] = {'\\', 'u', 'f', 'f', 'f', 'd'};
+    for (; (at = strchr(at, '\\')) && at[1]; at += 2) {
+        if (is_escaped_half(at, high) && is_escaped_half(at + sizeof replacement, low)) at += sizeof replacement;
+        else if (is_escaped_half(at, high) || is_escaped_half(at, low)) memcpy(at, replacement, sizeof replacement);
+    }
+}
+
+static bool parse_body(buffer *body, api_request *request, refusal *why) {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     if (!body->size) return refuse(why, 400, NULL, "the body is empty");
     const size_t start = strncmp(body->data, byte_order_mark, 3) ? 0 : 3;
+    replace_lone_surrogates(body->data);
     json_error_t error;
     request->body = json_loadb(body->data + start, body->size - start, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
     if (!request->body)
@@ -121,7 +137,7 @@ static bool read_prompt(const server *shared, api_request *request, refusal *why
     return valid;
 }
 
-bool request_read(const server *shared, const buffer *body, api_request *request, refusal *why) {
+bool request_read(const server *shared, buffer *body, api_request *request, refusal *why) {
     kq_request *generation = &request->generation;
     *generation = shared->defaults;
     generation->sampling.seed = random_seed();

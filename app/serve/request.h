@@ -17,7 +17,7 @@ typedef struct {
 } api_request;
 
 /* `request` starts zeroed but for `is_chat`, and needs freeing after a refusal too. */
-bool request_read(const server *shared, const buffer *body, api_request *request, refusal *why);
+bool request_read(const server *shared, buffer *body, api_request *request, refusal *why);
 void request_free(api_request *request);
 
 /* The parameters other than the prompt, from request->body. One that cannot be honoured is refused. */
