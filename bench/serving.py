@@ -3,7 +3,8 @@
     python bench/serving.py MODEL.gguf --keepquant build/keepquant --llama-server PATH -t 8
 
 Both servers run on loopback without speculation, and take turns, so that a machine's drift falls on both. Every prompt
-is new, so nothing is cached except in the next-turn test. `keepquant bench` gives the rate that serving should reach.
+is new, so nothing is cached except in the next-turn test. `keepquant bench` gives the rate that serving should reach,
+and runs straight after the request that it is compared with.
 """
 
 import argparse
@@ -23,6 +24,7 @@ from dataclasses import dataclass
 from typing import Any
 
 SHORT_PROMPT = 2
+CHECKPOINTS_PER_SLOT = 4
 WORDS = ["the", "of", "and", "to", "in", "is", "it", "that", "was", "for", "on", "are", "as", "with", "his", "they"]
 
 
@@ -80,6 +82,12 @@ def together(port: int, prompts: list[list[int]], tokens: int) -> tuple[float, f
         timings = list(pool.map(lambda ids: stream(port, "/v1/completions", {"prompt": ids}, tokens), prompts))
     seconds = max(timing.end for timing in timings) - min(timing.start for timing in timings)
     return len(prompts) * tokens / seconds, 1000 * statistics.median(timing.first - timing.start for timing in timings)
+
+
+def warm_up(port: int, slots: int) -> None:
+    """Writes every slot and checkpoint once, so that, as in `bench`, no timing includes the first use of a page."""
+    for wave in range(CHECKPOINTS_PER_SLOT):
+        together(port, [[256 + slot, 256 + wave] * 2 for slot in range(slots)], 2)
 
 
 def next_turn(port: int, text: str) -> float:
@@ -153,18 +161,21 @@ def main() -> None:
         samples[row][name].append(value)
         print(f"{name}: {row}: {value:.1f}", file=sys.stderr)
 
+    benched = {decode_row(count): count for count in options.streams}
     with ExitStack() as stack:
         ports = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
         for port in ports.values():
-            together(port, [[256 + slot] * 8 for slot in range(slots)], 4)
+            warm_up(port, slots)
         for seed in range(options.r):
             for name, port in ports.items():
                 for row, value in measure(port, options, seed):
                     record(row, name, value)
-            for count in options.streams:
-                record(decode_row(count), "keepquant bench", bench_rate(ours, options.n, count))
+                    if name == "keepquant" and row in benched:
+                        rate = bench_rate(ours, options.n, benched[row])
+                        record(row, "keepquant bench", rate)
+                        record(row, "% of bench", 100 * value / rate)
 
-    columns = [*commands, "keepquant bench"]
+    columns = [*commands, "keepquant bench", "% of bench"]
     print("| Test |", " | ".join(columns), "|\n|---|" + "--:|" * len(columns))
     for row, values in samples.items():
         cells = [f"{statistics.median(values[name]):.1f}" if values[name] else "" for name in columns]
