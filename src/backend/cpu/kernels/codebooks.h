@@ -133,9 +133,11 @@ KQ_INLINE void override_codes(const kq_format *format, const kq_packed *in, kq_l
     const kq_lane low = in->word[0], aux = in->aux;
     if (IS(iq1_s)) iq1_codes(format, low, aux, aux, 15, 0, code);
     if (IS(iq1_m)) iq1_codes(format, low, aux, aux, 12, 1, code);
+#ifdef KQ_WITH_FORK_CODEBOOKS
     if (IS(iq1_xs)) iq1_codes(format, low, aux, aux, 11, 0, code);
     if (IS(iq1_xxs)) iq1_codes(format, low, aux, aux, 7, 0, code);
     if (IS(iq1_xxxs)) iq1_codes(format, low, aux, aux, 3, 0, code);
+#endif
     if (IS(iq2_xxs)) iq2_codes(format, low, aux, kq_complete_signs(in->word[1]), code);
     if (IS(iq2_xs)) iq2_codes(format, low, in->word[1] >> 28, kq_complete_signs(in->word[1]), code);
     if (IS(iq2_s)) iq2_codes(format, low, aux >> 8, in->word[1], code);
