@@ -126,13 +126,33 @@ def test_wrong_experts_are_refused(keepquant, stack):
     assert caught.value.status == "KQ_ERROR_ARGUMENT"
 
 
-def test_a_gpu_array_never_reaches_the_cpu(matrix):
-    class OnGpu:
-        def __dlpack_device__(self):
-            return 2, 1
+class Disguised:
+    """A host array that says it is on cuda:1. A CPU takes such pointers as its device's."""
 
+    def __init__(self, array):
+        self.array = array
+
+    def __dlpack_device__(self):
+        return 2, 1
+
+    def __dlpack__(self, stream, **options):
+        assert stream == -1
+        return self.array.__dlpack__(**options)
+
+
+def test_device_arrays_go_to_their_own_device_with_their_stream(keepquant, stack, monkeypatch):
+    x, out, ids = Disguised(X), Disguised(np.empty_like(ROUTED)), Disguised(IDS)
     with pytest.raises(ValueError, match="x is on cuda:1, but the matrix is on cpu"):
-        matrix.multiply(OnGpu())
+        stack.multiply(x, out, expert_ids=ids, stream=0)
+    monkeypatch.setattr(stack.device, "name", "cuda:1")
+    with pytest.raises(ValueError, match="expert_ids is on the host, but x is on cuda:1"):
+        stack.multiply(x, out, expert_ids=IDS, stream=0)
+    with pytest.raises(TypeError, match="needs a stream"):
+        stack.multiply(x, out, expert_ids=ids)
+    assert (stack.multiply(x, out, expert_ids=ids, stream=0).array == ROUTED).all()
+    assert np.isnan(stack.multiply(x, out, expert_ids=Disguised(IDS + EXPERTS), stream=0).array).all()
+    with pytest.raises(keepquant.Error, match="expert id"):
+        stack.check()
 
 
 def test_a_matrix_is_freed_before_its_device_even_in_a_cycle(keepquant, monkeypatch):
