@@ -99,6 +99,7 @@ void arm_load(arm *opened, int needed, int64_t wanted) {
     opened->sequence = kq_model_sequence(opened->model, 0);
 
     const kq_model_info *info = opened->info = kq_model_describe(opened->model);
+    if (info->vision_present) fputs("note: the file's vision tensors are skipped; only text is supported\n", stderr);
     if (!opened->flags.verbose) return;
     fprintf(stderr, "loaded %s, %.2f billion parameters, on %s in %.2f s, with a context of %d\n", info->architecture,
             (double)info->parameters / 1e9, kq_device_describe(opened->device).name, seconds_now() - start,

@@ -283,9 +283,10 @@ typedef struct {
     const char *architecture;
     int layers, vocabulary, trained_context;
     uint64_t parameters;
-    int mtp_blocks;   /* multi-token prediction blocks that the file declares */
-    bool mtp_present; /* whether it also holds their tensors */
-    bool mtp_loaded;  /* whether the first of them drafts */
+    int mtp_blocks;      /* multi-token prediction blocks that the file declares */
+    bool mtp_present;    /* whether it also holds their tensors */
+    bool mtp_loaded;     /* whether the first of them drafts */
+    bool vision_present; /* whether it bundles a vision tower, which is never loaded */
 
     /* The options, with their defaults filled in. A model without recurrent layers needs no checkpoints. */
     int context, batch, sequences, checkpoints, cache_bits;

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.program import IDS, Program
+from support.checkpoints import read_gguf
+from support.program import IDS, Program, write_gguf
 
 import gguf
 
@@ -91,6 +92,77 @@ def test_mtp_blocks_and_shards(program, options, mtp):
     assert report["weight_bytes"] == program.json("inspect", "-m", plain, "--json")["weight_bytes"]
 
 
+def relaid(program, model, version=3, alignment=32, step=1, integer="I", hole=0):
+    """A copy in another layout. With a `step` of -1 the tensors lie in reverse, and they all follow `hole` bytes."""
+
+    def text(string):
+        return struct.pack("<Q", len(string.encode())) + string.encode()
+
+    def value(item):
+        if isinstance(item, str):
+            return struct.pack("<I", 8) + text(item)
+        if isinstance(item, list):
+            elements = [value(element) for element in item]
+            return struct.pack("<I4sQ", 9, elements[0], len(item)) + b"".join(element[4:] for element in elements)
+        code = integer if isinstance(item, int) else "d"
+        return struct.pack(f"<I{code}", "BbHhIif?--Qqd".index(code), item)
+
+    keys, tensors = read_gguf(model)
+    keys = {key: item for key, item in keys.items() if not key.startswith(("GGUF.", "tokenizer."))}
+    keys["general.alignment"] = alignment
+    offsets, end = {}, hole
+    for name in list(tensors)[::step]:
+        offsets[name] = end + -end % alignment
+        end = offsets[name] + int(tensors[name].n_bytes)
+    header = struct.pack("<4sIQQ", b"GGUF", version, len(tensors), len(keys))
+    header += b"".join(text(key) + value(item) for key, item in keys.items())
+    for name, tensor in sorted(tensors.items()):
+        rank = len(tensor.shape)
+        header += text(name) + struct.pack(f"<I{rank}QIQ", rank, *tensor.shape, tensor.tensor_type, offsets[name])
+    path = program.new_path()
+    with path.open("wb") as file:
+        file.write(header)
+        for name, tensor in tensors.items():
+            file.seek(len(header) + -len(header) % alignment + offsets[name])
+            file.write(tensor.data.tobytes())
+    return path
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"version": 2},
+        {"alignment": 1, "hole": 1},
+        {"alignment": 24, "step": -1},
+        {"alignment": 4096},
+        {"hole": 5 << 30},
+        *({"integer": code} for code in "HhiQq"),
+    ],
+    ids=str,
+)
+def test_another_layout_of_one_file(program, layout):
+    plain = program.synth(HYBRID)
+    assert program.logits(relaid(program, plain, **layout)).tobytes() == program.logits(plain).tobytes()
+
+
+def test_a_split_model_opens_from_any_shard_and_names_a_missing_one(program):
+    first, expected = program.synth(f"{HYBRID} --shards 4"), program.logits(program.synth(HYBRID)).tobytes()
+    shards = [first.replace("00001-of", f"{number:05}-of") for number in (2, 3, 4)]
+    assert all(program.logits(shard).tobytes() == expected for shard in shards)
+    Path(shards[1]).unlink()
+    assert f"{shards[1]} is missing; download all 4" in program.failure("logits", "-m", shards[2], "--ids", IDS)
+
+
+def test_vision_tensors_are_skipped_with_a_notice(program):
+    plain = program.synth(HYBRID)
+    runs = [
+        program.run("logits", "-m", model, "--ids", IDS)
+        for model in (plain, program.edited(plain, adding("v.patch_embd.weight")))
+    ]
+    assert runs[0].stdout == runs[1].stdout != b""
+    assert [b"vision tensors are skipped" in run.stderr for run in runs] == [False, True]
+
+
 def test_a_tied_table_is_resident_once(program):
     tied = program.json("inspect", "-m", program.synth(HYBRID), "--json")
     untied = program.json("inspect", "-m", program.edited(program.synth(HYBRID), explicit_head), "--json")
@@ -159,7 +231,9 @@ def poisoning(name, value):
     "edit, message",
     [
         (setting("general.architecture", "gemma9"), "unknown architecture 'gemma9'; this build runs llama"),
-        (without("blk.1.attn_k.weight"), "tensor blk.1.attn_k.weight is missing"),
+        (setting("general.architecture", "a\x1b[2J"), "unknown architecture 'a';"),
+        (setting("general.architecture", "clip"), "is a vision projector (mmproj), not a model; open"),
+        (without("blk.1.attn_k.weight"), "tensor blk.1.attn_k.weight is missing; the file is faulty: download"),
         (without("token_embd.weight"), "tensor token_embd.weight is missing"),
         (without("qwen35.embedding_length"), "the key qwen35.embedding_length is missing"),
         (
@@ -173,7 +247,7 @@ def poisoning(name, value):
         (setting("qwen35.attention.head_count", 1 << 24), "more than the limit"),
         (setting("qwen35.ssm.group_count", 0), "qwen35.ssm.group_count is 0"),
         (setting("qwen35.ssm.conv_kernel", 5), "only 4 is supported"),
-        (setting("qwen35.ssm.v_head_reordered", False), "Ollama's dialect"),
+        (setting("qwen35.ssm.v_head_reordered", False), "Hugging Face's order, not llama.cpp's; use another file"),
         (setting("qwen35.block_count", 1 << 20), "1 to 1024 layers"),
         (setting("qwen35.block_count", 1), "has no place in a qwen35 model of 1 layers"),
         (setting("qwen35.block_count", "two"), "qwen35.block_count"),
@@ -206,6 +280,14 @@ def test_types_without_a_kernel(program, type_id, name):
         assert "device cpu:" in message and "--expand" not in message
     inspected = program.run("inspect", "-m", path)
     assert (inspected.returncode, inspected.stdout.count(b" refused ")) == (1, 3)
+
+
+@pytest.mark.parametrize("kind, message", [("adapter", "is a LoRA adapter"), ("imatrix", "is an importance matrix")])
+def test_files_published_beside_a_model(program, kind, message):
+    writer = gguf.GGUFWriter(path := program.new_path(), "llama")
+    writer.add_type(kind)
+    write_gguf(writer)
+    assert message in program.failure("logits", "-m", path, "--ids", IDS)
 
 
 def test_files_that_are_no_model(program):

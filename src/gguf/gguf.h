@@ -15,6 +15,13 @@ static inline bool kq_string_is(kq_string string, const char *text) {
     return string.size == strlen(text) && !memcmp(string.data, text, string.size);
 }
 
+/* For "%.*s" in a message: how much of a file's string is short, and safe on a terminal. */
+static inline int kq_string_shown(kq_string string) {
+    int size = 0;
+    while (size < 64 && (size_t)size < string.size && string.data[size] >= ' ' && string.data[size] <= '~') size++;
+    return size;
+}
+
 typedef enum {
     KQ_GGUF_U8,
     KQ_GGUF_I8,

@@ -26,8 +26,7 @@ static kq_delta_op read_shape(kq_net *net) {
                     taps, KQ_CONV_TAPS);
     if (op.value_heads != op.key_heads && !kq_net_integer(net, "ssm.v_head_reordered", true))
         kq_net_fail(net, KQ_ERROR_UNSUPPORTED,
-                    "it is in Ollama's dialect with value heads left in Hugging Face's order; use a file that "
-                    "llama.cpp's converter wrote");
+                    "it is in Ollama's dialect with value heads left in Hugging Face's order, not llama.cpp's");
     return op;
 }
 

@@ -14,7 +14,7 @@ typedef struct {
 #define LISTED(name) " " #name
 static const architecture architectures[] = {KQ_ARCHITECTURES(ROW)};
 
-enum { MAX_LAYERS = 1024, MAX_SHOWN_NAME = 64 };
+enum { MAX_LAYERS = 1024 };
 
 static kq_status find_architecture(const kq_file *file, const architecture **found) {
     const kq_gguf_value *value = kq_gguf_find(file, "general.architecture");
@@ -23,8 +23,29 @@ static kq_status find_architecture(const kq_file *file, const architecture **fou
     KQ_TRY(kq_gguf_string(value, 0, &name));
     for (*found = architectures; *found < architectures + KQ_COUNT(architectures); ++*found)
         if (kq_string_is(name, (*found)->name)) return KQ_OK;
-    return kq_fail(KQ_ERROR_UNSUPPORTED, "unknown architecture '%.*s'; this build runs%s",
-                   (int)KQ_MIN(name.size, MAX_SHOWN_NAME), name.data, KQ_ARCHITECTURES(LISTED));
+    return kq_fail(KQ_ERROR_UNSUPPORTED, "unknown architecture '%.*s'; this build runs%s", kq_string_shown(name),
+                   name.data, KQ_ARCHITECTURES(LISTED));
+}
+
+static bool has_text(const kq_file *file, const char *key, const char *text) {
+    const kq_gguf_value *value = kq_gguf_find(file, key);
+    kq_string string;
+    return value && kq_gguf_string(value, 0, &string) == KQ_OK && kq_string_is(string, text);
+}
+
+/* The GGUF files that are published beside a model. */
+static kq_status refuse_companion(const kq_file *file) {
+    static const struct {
+        const char *key, *text, *verdict;
+    } companions[] = {
+        {"general.architecture", "clip", "a vision projector (mmproj), not a model; open the model's own file"},
+        {"general.type", "imatrix", "an importance matrix, not a model; open the model's own file"},
+        {"general.type", "adapter", "a LoRA adapter, not a model; merge it into its model first"},
+    };
+    for (size_t i = 0; i < KQ_COUNT(companions); i++)
+        if (has_text(file, companions[i].key, companions[i].text))
+            return kq_fail(KQ_ERROR_UNSUPPORTED, "%s is %s", kq_gguf_path(file), companions[i].verdict);
+    return KQ_OK;
 }
 
 static bool starts_with(const char *text, const char *start) { return !strncmp(text, start, strlen(start)); }
@@ -43,7 +64,8 @@ static kq_status check_unread_tensors(const kq_file *file, const kq_program *pro
         const kq_constant *constant = kq_program_find(program, tensor->name);
         if (is_mtp_tensor(tensor->name, info)) info->mtp_present = true;
         else if (constant) info->parameters += (uint64_t)constant->origin.elements;
-        else if (!starts_with(tensor->name, "v.") && !starts_with(tensor->name, "mm.")) /* a vision tower */
+        else if (starts_with(tensor->name, "v.") || starts_with(tensor->name, "mm.")) info->vision_present = true;
+        else
             return kq_fail(KQ_ERROR_UNSUPPORTED,
                            "tensor %s has no place in a %s model of %d layers as this build runs it", tensor->name,
                            info->architecture, info->layers);
@@ -74,6 +96,10 @@ static kq_status build(const kq_file *file, kq_program *program, kq_model_info *
 }
 
 kq_status kq_model_build(const kq_file *file, kq_program *program, kq_model_info *info) {
+    KQ_TRY(refuse_companion(file));
     const kq_status status = build(file, program, info);
-    return status ? kq_fail(status, "%s: %s", kq_gguf_path(file), kq_last_error()) : KQ_OK;
+    if (status == KQ_OK || status == KQ_ERROR_MEMORY) return status;
+    const char *remedy =
+        status == KQ_ERROR_FORMAT ? "the file is faulty: download or convert it again" : "use another file or model";
+    return kq_fail(status, "%s: %s; %s", kq_gguf_path(file), kq_last_error(), remedy);
 }

@@ -74,7 +74,7 @@ const kq_vector *kq_rope(kq_net *net, int head_size, float *gain) {
         rope.factor = 1;
     } else if (!kq_string_is(scaling, "linear")) {
         kq_net_fail(net, KQ_ERROR_UNSUPPORTED, "RoPE scaling '%.*s' is not supported; linear and yarn are",
-                    (int)KQ_MIN(scaling.size, 32), scaling.data);
+                    kq_string_shown(scaling), scaling.data);
     }
     *gain = (float)amplitude;
     return kq_program_derived(net->program, "rope_steps", pairs, derive_steps, &rope, sizeof rope);

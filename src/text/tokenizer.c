@@ -83,7 +83,7 @@ static kq_status load(const kq_file *file, kq_tokenizer *tokenizer) {
     } else if (!kq_string_is(model, "llama")) {
         return kq_fail(KQ_ERROR_UNSUPPORTED,
                        "the tokenizer '%.*s' is not supported; these are: gpt2 (byte-level BPE), llama (SentencePiece)",
-                       (int)KQ_MIN(model.size, 64), model.data);
+                       kq_string_shown(model), model.data);
     }
     const kq_spelling spelling = byte_level ? KQ_SPELLING_BYTE_LEVEL : KQ_SPELLING_SENTENCEPIECE;
     KQ_TRY(kq_vocabulary_load(file, spelling, &tokenizer->vocabulary));

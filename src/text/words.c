@@ -34,7 +34,7 @@ static kq_status refuse(kq_string name) {
     for (size_t i = 0, size = 0; i < KQ_COUNT(all_rules) && size < sizeof known; i++)
         size += snprintf(known + size, sizeof known - size, "%s%s", i ? ", " : "", all_rules[i].name);
     return kq_fail(KQ_ERROR_UNSUPPORTED, "the pre-tokenizer '%.*s' is not supported; these are: %s",
-                   (int)KQ_MIN(name.size, 64), name.data, known);
+                   kq_string_shown(name), name.data, known);
 }
 
 static kq_status pattern_failure(int error) {
