@@ -3,6 +3,7 @@
 
 #include "arm.h"
 #include "commands.h"
+#include "output.h"
 
 int tokenize_command(const options *flags) {
     arm model = arm_open(flags);

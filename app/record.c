@@ -4,6 +4,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "output.h"
+
 enum { MAX_VOCABULARY = 1 << 24, MAX_PROMPT = 1 << 16 };
 
 typedef struct {

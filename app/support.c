@@ -1,9 +1,7 @@
 #include "support.h"
 
-#include <errno.h>
 #include <stdarg.h>
 #include <string.h>
-#include <sys/stat.h>
 #include <time.h>
 
 #define PRINT_ERROR(format)                  \
@@ -61,23 +59,4 @@ void print_json(json_t *value, size_t flags) {
     if (!value || json_dumpf(value, stdout, flags | JSON_REAL_PRECISION(9))) fail("cannot write the result as JSON");
     putchar('\n');
     json_decref(value);
-}
-
-FILE *create_file(const char *path, const char *model_path) {
-    struct stat output, model;
-    if (!stat(path, &output) && !stat(model_path, &model) && output.st_dev == model.st_dev &&
-        output.st_ino == model.st_ino)
-        fail("%s is the model itself, and writing there would destroy it", path);
-    FILE *file = fopen(path, "wb");
-    if (!file) fail("cannot write %s: %s", path, strerror(errno));
-    return file;
-}
-
-void write_items(FILE *file, const char *path, const void *items, size_t count, size_t size) {
-    if (fwrite(items, size, count, file) != count) fail("cannot write %s: %s", path, strerror(errno));
-}
-
-void close_file(FILE *file, const char *path) {
-    const bool failed_before = ferror(file);
-    if (fclose(file) || failed_before) fail("cannot write %s: %s", path, strerror(errno));
 }

@@ -31,8 +31,3 @@ json_t *json_text(const char *text);
 json_t *json_tokens(const kq_token *tokens, size_t count);
 /* Prints to standard output, and releases `value`. */
 void print_json(json_t *value, size_t flags);
-
-/* Opens a file to write, unless it is `model_path`. */
-FILE *create_file(const char *path, const char *model_path);
-void write_items(FILE *file, const char *path, const void *items, size_t count, size_t size);
-void close_file(FILE *file, const char *path);
