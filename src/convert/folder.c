@@ -10,6 +10,7 @@
 
 #include "base/compiler.h"
 #include "base/error.h"
+#include "base/json.h"
 
 enum { MAX_JSON_BYTES = 100 << 20, MAX_SHARDS = 4096 };
 
@@ -43,9 +44,9 @@ static kq_status unreadable(const char *path, const kq_mapping *file, const char
 static kq_status parse_object(const char *path, const kq_mapping *file, size_t start, size_t size, json_t **object) {
     if (size > MAX_JSON_BYTES) return unreadable(path, file, "its JSON passes the limit of 100 MiB");
     json_error_t error;
-    *object = json_loadb((const char *)file->bytes + start, size, JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL, &error);
+    const size_t flags = JSON_DECODE_INT_AS_REAL | JSON_ALLOW_NUL;
+    KQ_TRY(kq_json_parse((const char *)file->bytes + start, size, flags, object, &error));
     if (json_is_object(*object)) return KQ_OK;
-    if (!*object && (!error.text[0] || json_error_code(&error) == json_error_out_of_memory)) return kq_out_of_memory();
     return unreadable(path, file, *object ? "it is no JSON object" : error.text);
 }
 
