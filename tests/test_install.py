@@ -8,6 +8,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support.install import install
 from support.program import Program
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
@@ -21,19 +22,13 @@ def output(*command, **options):
 def prefix(build, tmp_path_factory):
     """Moved after it was installed."""
     folder = tmp_path_factory.mktemp("install")
-    output("cmake", "--install", build, "--prefix", folder / "first")
+    install(build, folder / "first")
     return (folder / "first").rename(folder / "prefix")
 
 
 @pytest.fixture(scope="module")
 def libraries(prefix):
     return next(prefix.glob("**/libkeepquant.a")).parent
-
-
-@pytest.fixture(scope="module")
-def compiler_flags(build):
-    """The build's own, which a sanitized library needs."""
-    return re.search(r"^CMAKE_C_FLAGS:\w+=(.*)", (build / "CMakeCache.txt").read_text(), re.MULTILINE)[1]
 
 
 @pytest.fixture(scope="module")
@@ -56,25 +51,25 @@ def test_the_libraries_export_only_our_names(prefix, libraries):
     assert names("--dynamic", libraries / "libkeepquant.so") == declared
     archived = names("--extern-only", libraries / "libkeepquant.a")
     assert declared <= archived
-    assert [name for name in archived if not name.removeprefix("__odr_asan.").startswith("kq_")] == []
+    assert [name for name in archived if not name.startswith("kq_")] == []
 
 
 @pytest.mark.parametrize("static", [False, True])
-def test_pkg_config(build, libraries, compiler_flags, tmp_path, static):
+def test_pkg_config(build, libraries, tmp_path, static):
     environment = {**os.environ, "PKG_CONFIG_PATH": str(libraries / "pkgconfig"), "LD_LIBRARY_PATH": str(libraries)}
     flags = output("pkg-config", "--cflags", "--libs", *static * ["--static"], "keepquant", env=environment)
     flags = flags.replace("-lkeepquant", "-l:libkeepquant.a") if static else flags
     shutil.copy(EXAMPLES / "matrix.c", tmp_path)
-    output("cc", "matrix.c", *shlex.split(f"{compiler_flags} {flags}"), "-o", "matrix", cwd=tmp_path)
+    output("cc", "matrix.c", *shlex.split(flags), "-o", "matrix", cwd=tmp_path)
     assert output(tmp_path / "matrix", "cpu", env=environment) == output(build / "example_matrix", "cpu")
     assert ("libkeepquant.so" in output("readelf", "--dynamic", tmp_path / "matrix")) != static
 
 
-def test_find_package_gives_the_programs_text(build, prefix, compiler_flags, tmp_path):
+def test_find_package_gives_the_programs_text(build, prefix, tmp_path):
     model = Program(build, tmp_path).synth("llama --layers 1")
     expected = output(prefix / "bin/keepquant", "run", "-m", model, "-p", "a b", "-n", "32", "--temp", "0")
     project = shutil.copytree(EXAMPLES / "project", tmp_path / "project")
-    output("cmake", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}", f"-DCMAKE_C_FLAGS={compiler_flags}", ".", cwd=project)
+    output("cmake", "-GNinja", f"-DCMAKE_PREFIX_PATH={prefix}", ".", cwd=project)
     output("cmake", "--build", project)
     for kind in ("static", "shared"):
         assert output(project / f"generate_{kind}", model, "a b") == expected != "\n"

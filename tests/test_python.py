@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from support.binding import import_package
+from support.install import import_package
 from support.program import Program
 from support.server import HYBRID, SCRIPTS, TOOLS, scripted_model
 

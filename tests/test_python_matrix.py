@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.binding import import_package
+from support.install import import_package
 
 COLUMNS, ROWS, EXPERTS, Q8_0 = 256, 48, 4, 8
 RANDOM = np.random.default_rng(1)
