@@ -202,6 +202,8 @@ BAD_FOLDERS = {
     "has no tokenizer.json": lambda: llama() | {"tokenizer.json": None},
     "has no model.safetensors": lambda: llama() | {"model.safetensors": None},
     "config.json is damaged": lambda: llama() | {"config.json": b'{"model_type": '},
+    "maximum parsing depth": lambda: llama() | {"config.json": b"[" * 2049 + b"]" * 2049},
+    "limit of 100 MiB": lambda: llama() | {"model.safetensors": (101 << 20).to_bytes(8, "little") + b"{"},
     "tokenizer.json is an HTML": lambda: llama() | {"tokenizer.json": b"<!DOCTYPE html>"},
     "git lfs pull": lambda: llama() | {"model.safetensors": b"version https://git-lfs.github.com/spec/v1\n"},
     f"has {len(WEIGHTS) - 1} bytes and needs {len(WEIGHTS)}": lambda: llama() | {"model.safetensors": WEIGHTS[:-1]},
