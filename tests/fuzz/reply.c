@@ -2,7 +2,7 @@
  * however it is cut into tokens. The input is a byte of options and then the reply. */
 #include "fuzz/fuzz.h"
 
-enum { FORM = 3, THINKING = 4, STOPS = 8 };
+enum { FORM = 3, THINKING = 4, STOPS = 8, KINDS = KQ_REPLY_TOOL_CALL + 1 };
 
 static const kq_prompt *prompt_for(int mode) {
     static const char *const forms[FORM + 1] = {"xml", "json", "bare"};
@@ -22,9 +22,9 @@ static const kq_prompt *prompt_for(int mode) {
 
 /* Each kind of part, joined. */
 typedef struct {
-    FILE *streams[KQ_REPLY_TOOL_CALL + 1];
-    char *texts[KQ_REPLY_TOOL_CALL + 1];
-    size_t sizes[KQ_REPLY_TOOL_CALL + 1];
+    FILE *streams[KINDS];
+    char *texts[KINDS];
+    size_t sizes[KINDS];
 } transcript;
 
 static void receive(void *user, const kq_reply_part *part) {
@@ -40,15 +40,14 @@ static void receive(void *user, const kq_reply_part *part) {
 }
 
 static void read_reply(int mode, const kq_token *tokens, size_t count, transcript *out) {
-    for (size_t i = 0; i < KQ_COUNT(out->streams); i++)
-        out->streams[i] = open_memstream(&out->texts[i], &out->sizes[i]);
+    for (size_t i = 0; i < KINDS; i++) out->streams[i] = open_memstream(&out->texts[i], &out->sizes[i]);
     const kq_reply_options options = {prompt_for(mode), (const char *[]){"ééa"}, !!(mode & STOPS), receive, out};
     kq_reply *reply;
     require(kq_reply_create(tiny_tokenizer(), &options, &reply) == KQ_OK);
     for (size_t i = 0; i < count; i++) require(kq_reply_push(reply, tokens[i]) == KQ_OK);
     require(kq_reply_finish(reply) == KQ_OK);
     kq_reply_free(reply);
-    for (size_t i = 0; i < KQ_COUNT(out->streams); i++) require(!fclose(out->streams[i]));
+    for (size_t i = 0; i < KINDS; i++) require(!fclose(out->streams[i]));
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -63,13 +62,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
 
     if (accepted(kq_tokenize(tiny_tokenizer(), (const char *)data + 1, size - 1, 0, &tokens, &count))) {
         read_reply(data[0], tokens, count, &by_token);
-        for (size_t i = 0; i < KQ_COUNT(by_byte.texts); i++)
+        for (size_t i = 0; i < KINDS; i++)
             require(by_byte.sizes[i] == by_token.sizes[i] &&
                     !memcmp(by_byte.texts[i], by_token.texts[i], by_byte.sizes[i]));
         accepted_inputs++;
     }
     free(tokens);
-    for (size_t i = 0; i < KQ_COUNT(by_byte.texts); i++) free(by_byte.texts[i]), free(by_token.texts[i]);
+    for (size_t i = 0; i < KINDS; i++) free(by_byte.texts[i]), free(by_token.texts[i]);
     return 0;
 }
 
