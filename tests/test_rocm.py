@@ -35,7 +35,7 @@ def expect_the_cpus_logits(program, card, model, ids, *flags):
 
 
 @pytest.mark.parametrize("preset", ["qwen35", "qwen35moe"])
-@pytest.mark.parametrize("arm", [[], ["--expand"]], ids=["quantized", "expanded"])
+@pytest.mark.parametrize("arm", [[], ["--expand"], ["--cache-bits", 8]], ids=["quantized", "expanded", "8-bit cache"])
 @pytest.mark.parametrize(("ids", "batch"), [(PROMPT, 35), (IDS, 1)], ids=["eager", "graph"])
 def test_tiny_models(program, card, preset, arm, ids, batch):
     model = program.synth(f"{preset} --layers 2 --attention-interval 2 --state-size 128")
