@@ -94,6 +94,7 @@ static void limits_end_a_template_that_runs_away(void **state) {
     assert_fails(status_of(WITH("[]", TIMES(99, "{% set n.v = [n.v, n.v] %}") "{{ n.v == n.v }}")), KQ_ERROR_ARGUMENT,
                  "steps");
     assert_fails(status_of("{{ '' * 10 ** 18 }}"), KQ_ERROR_ARGUMENT, "steps");
+    assert_ok(status_of("{{ 'a' * (-9223372036854775807 - 1) }}"));
 
     enum { LEVELS = 9000 };
     for (const char *pair = "()[]- "; *pair; pair += 2) {

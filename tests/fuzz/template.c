@@ -55,6 +55,10 @@ void give_seeds(seed_taker *take) {
         const json_t *source = json_array_get(pair, 0), *output = json_array_get(pair, 1);
         if (json_is_string(output)) take(json_string_value(source), json_string_length(source));
     }
+    static const char extremes[] =
+        "{% set m, r = -9223372036854775807 - 1, 1e308 * 10 %}{{ 'é' * m }}{{ text[m:-1:3] }}"
+        "{{ range(m, m) | list }}{{ [r, r - r] | max }}{{ text.split(' ', m) }}";
+    take(extremes, strlen(extremes));
     char *source = tools_template("xml"), *seed;
     const int size = asprintf(&seed, "%s%c{%s}", source, 0, sample_conversation);
     require(size > 0);

@@ -66,7 +66,7 @@ static void extend(kq_run *run, kq_value *sequence, kq_value more) {
 
 static kq_value repeated(kq_run *run, kq_value sequence, int64_t times) {
     kq_value result = empty_like(run, sequence);
-    while (times-- > 0) extend(run, &result, sequence);
+    for (; times > 0; times--) extend(run, &result, sequence);
     return result;
 }
 

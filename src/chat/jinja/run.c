@@ -5,7 +5,11 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#ifdef FUZZING_BUILD_MODE_UNSAFE_FOR_PRODUCTION
+enum { BLOCK_BYTES = 0 }; /* a block for each allocation, so that a sanitizer sees where it ends */
+#else
 enum { BLOCK_BYTES = 32 << 10 };
+#endif
 
 struct kq_run_block {
     struct kq_run_block *next;
@@ -49,7 +53,7 @@ static char *add_block(kq_run *run, size_t size) {
 }
 
 void *kq_run_allocate(kq_run *run, size_t size) {
-    if (size > BLOCK_BYTES / 4) return add_block(run, size);
+    if (size >= BLOCK_BYTES / 4) return add_block(run, size);
     size = KQ_ROUND_UP(KQ_MAX(size, 1), sizeof(int64_t));
     if (size > run->spare_size) {
         run->spare = add_block(run, BLOCK_BYTES);
