@@ -27,6 +27,7 @@ foreach(source ${programs})
 endforeach()
 # The longest starts first, so that it does not end alone.
 set_tests_properties(test_selftest PROPERTIES COST 1000)
+target_link_options(test_out_of_memory PRIVATE -Wl,--wrap=mmap64,--wrap=munmap)
 add_subdirectory(fuzz)
 if(TARGET tier_emulated_amx)
   target_sources(test_amx PRIVATE $<TARGET_OBJECTS:tier_emulated_amx>)

@@ -1,5 +1,7 @@
 #include "chat/jinja/json.h"
 
+#include "base/json.h"
+
 static kq_value foreign_text(kq_run *run, const char *data, size_t size) {
     char *copy = kq_run_allocate(run, 2 * size);
     memcpy(copy, data, size);
@@ -33,7 +35,9 @@ static kq_value from_json(kq_run *run, const json_t *json) {
 }
 
 kq_value kq_value_parse_json(kq_run *run, kq_marked text, json_error_t *error) {
-    json_t *json = run->held = json_loadb(text.data, text.size, JSON_DECODE_ANY | JSON_ALLOW_NUL, error);
+    if (kq_json_parse(text.data, text.size, JSON_DECODE_ANY | JSON_ALLOW_NUL, &run->held, error) != KQ_OK)
+        kq_run_fail(run, KQ_ERROR_MEMORY, "out of host memory");
+    json_t *json = run->held;
     const kq_value value = json ? from_json(run, json) : (kq_value){KQ_ABSENT};
     json_decref(json);
     run->held = NULL;
