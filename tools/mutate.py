@@ -63,7 +63,7 @@ MUTATIONS = [
              "kq_bits_of(65520.0f)", "KQ_INFINITY_BITS", "test_kernel_faults"),
     Mutation("dispatch: BF16 weights take the CPU's F16 kernels", "backend/cpu/kernels/panels.h",
              "KERNELS_OF(bf16, tiles)", "KERNELS_OF(f16, tiles)", "test_selftest cpu matmul/BF16"),
-    Mutation("edge: the CPU stores a whole vector at a row's end", "backend/cpu/kernels/products.h",
+    Mutation("edge: the CPU stores a whole vector at a row's end", "backend/cpu/kernels/strip.h",
              "store_some(output + at, rows - at,", "store_some(output + at, LANES,", "test_selftest cpu matmul/Q4_K"),
 ]
 # fmt: on
