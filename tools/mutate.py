@@ -111,9 +111,8 @@ def main() -> None:
         copy = Path(folder)
         for name in TREE:
             (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
-        must_run(
-            "cmake", "-S", copy, "-B", copy / "build", "-DKEEPQUANT_TESTS=ON", "-DKEEPQUANT_GPU=OFF", *cmake_options
-        )
+        host_only = ["-DKEEPQUANT_GPU=OFF", "-DKEEPQUANT_TT_CLANG="]
+        must_run("cmake", "-S", copy, "-B", copy / "build", "-DKEEPQUANT_TESTS=ON", *host_only, *cmake_options)
         must_run("cmake", "--build", copy / "build", "--parallel", "--target", "keepquant-synth")  # tests run it
         for test in sorted({mutation.test for mutation in mutations}):
             if not passes(copy / "build", test):
