@@ -14,3 +14,10 @@ def build():
 def path_from():
     """Gives the path in an environment variable, or skips the test if it is not set."""
     return lambda variable: Path(os.environ.get(variable) or pytest.skip(f"{variable} is not set"))
+
+
+@pytest.fixture(scope="module")
+def program(build, tmp_path_factory):
+    from support.program import Program  # here, because it needs gguf and not every test does
+
+    return Program(build, tmp_path_factory.mktemp("program"))

@@ -8,15 +8,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.program import Program
 from support.server import CHAT, ENDLESS_CONTEXT, HYBRID, SCRIPTS, Server, scripted_model, wait_until
 
 SAMPLED = ("--device", "cpu", "-t", 1, "--temp", 1.5, "--seed", 3, "-n", 12)
-
-
-@pytest.fixture(scope="module")
-def program(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("chat"))
 
 
 @pytest.fixture(scope="module")

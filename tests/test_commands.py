@@ -8,15 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.program import IDS, Program
+from support.program import IDS
 
 TEXT = "Ein Bär, 熊\n\nand a line more"
 GREEDY = ("--temp", 0, "--ignore-eos")
-
-
-@pytest.fixture(scope="module")
-def program(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("commands"))
 
 
 @pytest.fixture(scope="module")

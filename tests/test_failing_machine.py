@@ -7,15 +7,10 @@ import struct
 import subprocess
 
 import pytest
-from support.program import IDS, Program
+from support.program import IDS
 
 MEMORY_CAP = 1 << 30  # of address space, which the mapped file and the shared libraries count toward
 HEADER_LIMIT = 256 << 20
-
-
-@pytest.fixture(scope="module")
-def program(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("machine"))
 
 
 @pytest.fixture(scope="module")

@@ -5,17 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
-from support.program import Program
 
 import gguf
 
 HYBRID = "qwen35 --layers 2 --attention-interval 2"
 WIDTH = 256
-
-
-@pytest.fixture(scope="module")
-def program(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("generation"))
 
 
 def counting_model(program, source, offset):

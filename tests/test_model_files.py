@@ -6,17 +6,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support.checkpoints import read_gguf
-from support.program import IDS, Program, write_gguf
+from support.program import IDS, write_gguf
 
 import gguf
 
 F32, F16 = gguf.GGMLQuantizationType.F32, gguf.GGMLQuantizationType.F16
 HYBRID = "qwen35 --layers 2 --attention-interval 2 --mix Q5_K"
-
-
-@pytest.fixture(scope="module")
-def program(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("models"))
 
 
 def fuse(tensors, layer, fused, parts, axis=0):

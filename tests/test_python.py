@@ -4,7 +4,6 @@ import json
 
 import pytest
 from support.install import import_package
-from support.program import Program
 from support.server import HYBRID, SCRIPTS, TOOLS, scripted_model
 
 QUESTION = [{"role": "user", "content": "one é"}]
@@ -13,11 +12,6 @@ QUESTION = [{"role": "user", "content": "one é"}]
 @pytest.fixture(scope="module")
 def keepquant(build, tmp_path_factory):
     return import_package(build, tmp_path_factory.mktemp("package"))
-
-
-@pytest.fixture(scope="module")
-def program(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture(scope="module")

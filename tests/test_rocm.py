@@ -5,15 +5,10 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.program import IDS, Program
+from support.program import IDS
 
 REPORT = Path(__file__).parent.parent / "tools/device_report.sh"
 PROMPT = ",".join(str(7 * i % 500) for i in range(40))  # long enough for the kernels of many tokens
-
-
-@pytest.fixture(scope="module")
-def program(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("rocm"))
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support.program import Program
 from support.server import (
     CHAT,
     ENDLESS,
@@ -25,11 +24,6 @@ from support.server import (
 )
 
 SAMPLED = {"temperature": 1.5, "seed": 7, "max_tokens": 24, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def program(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("serve"))
 
 
 @pytest.fixture(scope="module")

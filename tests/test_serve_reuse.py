@@ -1,7 +1,6 @@
 """Through the server, prompt reuse and speculation save work and change no logprob. On tiny hybrid models."""
 
 import pytest
-from support.program import Program
 from support.server import CHAT, HYBRID, TOOLS, Server, asking
 
 SAMPLED = {"temperature": 1.5, "seed": 7, "max_tokens": 24, "ignore_eos": True, "logprobs": True, "top_logprobs": 2}
@@ -10,11 +9,6 @@ NARROW = (
     f"{HYBRID} --mix Q8_0 --width 64 --ffn 64 --heads 1 --kv-heads 1 --head-size 32 "
     "--key-heads 1 --value-heads 1 --state-size 32"
 )
-
-
-@pytest.fixture(scope="module")
-def program(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("reuse"))
 
 
 def ask(server, messages, **parameters):

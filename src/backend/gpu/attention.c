@@ -123,7 +123,7 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
     args.gated = false; /* the gate comes after the mixing */
     KQ_TRY(attend(queue, chosen, &args));
     args.gated = op->gated;
-    const int blocks = KQ_DIVIDE_UP(args.tokens * op->heads, KQ_ATTENTION_THREADS / KQ_WARP);
+    const int blocks = kq_blocks_for_warps(args.tokens * op->heads, KQ_ATTENTION_THREADS);
     return kq_gpu_launch(queue, KQ_KERNEL_attention_mix, blocks, KQ_ATTENTION_THREADS, 0, &args);
 }
 
