@@ -1,9 +1,9 @@
 #include "arm.h"
 
 #include <string.h>
-#include <unistd.h>
 
 #include "hub/hub.h"
+#include "progress.h"
 
 arm arm_open(const options *flags) {
     if (!flags->model_path == !flags->hub_spec) fail_usage("name one model, with -m FILE or -hf ORG/REPO");
@@ -78,13 +78,6 @@ static int choose_context(const arm *opened, int needed, int64_t wanted) {
     return needed > longest ? needed : MIN(longest, MAX(usual, 2 * needed));
 }
 
-static void show_progress(void *user, uint64_t done, uint64_t total) {
-    int *shown = user;
-    const int percent = (int)(100 * done / total);
-    if (percent != *shown) fprintf(stderr, done < total ? "\rloading %d%%" : "\r\033[K", percent);
-    *shown = percent;
-}
-
 void arm_load(arm *opened, int needed, int64_t wanted) {
     const double start = seconds_now();
     kq_model_options load = opened->flags.load;
@@ -92,9 +85,8 @@ void arm_load(arm *opened, int needed, int64_t wanted) {
         fail("the prompt has %d tokens, more than the context of %d; -c sets a longer one", needed, load.context);
     arm_open_device(opened);
     if (!load.context) load.context = choose_context(opened, needed, wanted);
-    int shown = 0;
-    load.progress = isatty(STDERR_FILENO) ? show_progress : NULL;
-    load.progress_user = &shown;
+    load.progress = progress_callback;
+    progress_begin("loading");
     check(kq_model_load(opened->file, opened->device, &load, &opened->model));
     opened->sequence = kq_model_sequence(opened->model, 0);
 
@@ -133,6 +125,17 @@ tokens arm_read_tokens(arm *opened) {
     const tokens read = arm_tokenize(opened, input.data, input.size);
     free(input.data);
     return read;
+}
+
+const kq_event *arm_step(const arm *opened, int prompt_length) {
+    const kq_event *event;
+    if (!kq_generator_step(opened->generator, &event)) {
+        progress_update((uint64_t)kq_sequence_length(opened->sequence), (uint64_t)prompt_length);
+        return NULL;
+    }
+    progress_clear();
+    if (event->end == KQ_END_FAILURE) fail("%s", kq_last_error());
+    return event;
 }
 
 void arm_check_tokens(const arm *opened, tokens input) {

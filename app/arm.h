@@ -39,6 +39,9 @@ kq_model_options generator_options(const options *flags);
 /* arm_load with those options, and then the generator. Only with a tokenizer does it know where a text ends. */
 void arm_load_generator(arm *opened, int needed, int64_t wanted);
 
+/* One step of the generator's only request. NULL while its prompt is being read, which it shows as progress. */
+const kq_event *arm_step(const arm *opened, int prompt_length);
+
 /* With the tokens that the model wants around a text. */
 tokens arm_tokenize(arm *opened, const char *data, size_t size);
 /* The text of read_input. */

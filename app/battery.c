@@ -3,6 +3,7 @@
 
 #include "commands.h"
 #include "distribution.h"
+#include "progress.h"
 #include "record.h"
 
 static const char *const prompts[BATTERY_PROMPTS] = {
@@ -57,8 +58,12 @@ static record answer_prompts(arm *model) {
     record answered = tokenize_prompts(model);
     load_for(model, &answered);
     answered.vocabulary = model->info->vocabulary;
-    for (answer *each = answered.answers; each < answered.answers + BATTERY_PROMPTS; each++)
-        continue_prompt(model, each, each->picks);
+    progress_begin("continuing the prompts");
+    for (size_t i = 0; i < BATTERY_PROMPTS; i++) {
+        progress_update(i, BATTERY_PROMPTS);
+        continue_prompt(model, &answered.answers[i], answered.answers[i].picks);
+    }
+    progress_clear();
     return answered;
 }
 
@@ -66,7 +71,9 @@ static record answer_prompts(arm *model) {
 static void judge_prompt(arm *model, const answer *oracle, verdict *total) {
     const int vocabulary = model->info->vocabulary;
     answer ours = {oracle->prompt};
+    progress_update(json_array_size(total->rows), BATTERY_PROMPTS);
     continue_prompt(model, &ours, oracle->picks);
+    progress_clear();
     int equal_steps = 0;
     double gap = 0;
     for (int step = 0; step < BATTERY_STEPS; step++) {
@@ -114,6 +121,7 @@ static bool judge(arm *model, const record *oracle, bool oracle_is_exact) {
     const bool must_be_identical = oracle_is_exact && promises_same_bits(model);
     arm_check_vocabulary(model, oracle->vocabulary);
     verdict total = {.rows = json_array()};
+    progress_begin("comparing");
     for (int i = 0; i < BATTERY_PROMPTS; i++) judge_prompt(model, &oracle->answers[i], &total);
 
     const bool passed =

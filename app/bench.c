@@ -4,6 +4,7 @@
 #include "arm.h"
 #include "ceiling.h"
 #include "commands.h"
+#include "progress.h"
 #include "timeline.h"
 
 enum { WARMUP_STEPS = 4 };
@@ -109,6 +110,7 @@ static void show_timeline(bench *state, test run) {
     timeline step = {name.text, state->limit};
     check(
         kq_model_timeline(model, state->feeds, run.sequences, state->model.flags.repetitions, &step.ops, &step.count));
+    progress_clear();
     report_timeline(step, state->results);
     free(step.ops);
 }
@@ -120,10 +122,12 @@ static void time_test(bench *state, test run) {
     double *speeds = allocate((size_t)count, sizeof *speeds), mean = 0, squares = 0;
     json_t *samples = json_array();
     for (int i = 0; i < count; i++) {
+        progress_update((uint64_t)i + 1, (uint64_t)count + 1);
         speeds[i] = tokens_per_second(state, run);
         mean += speeds[i] / count;
         json_array_append_new(samples, json_real(speeds[i]));
     }
+    progress_clear();
     for (int i = 0; i < count; i++) squares += (speeds[i] - mean) * (speeds[i] - mean);
     const double deviation = sqrt(squares / MAX(count - 1, 1)), median = median_of(speeds, count);
     if (state->results)
@@ -134,7 +138,10 @@ static void time_test(bench *state, test run) {
 }
 
 static void run_test(bench *state, test run) {
-    if (run.prompt || run.steps) (state->model.flags.timeline ? show_timeline : time_test)(state, run);
+    if (!run.prompt && !run.steps) return;
+    progress_begin("timing %s", name_of(run).text);
+    progress_update(0, 1);
+    (state->model.flags.timeline ? show_timeline : time_test)(state, run);
 }
 
 int bench_command(const options *flags) {

@@ -5,14 +5,17 @@
 #include <string.h>
 #include <strings.h>
 
+#include "buffer.h"
 #include "ceiling.h"
 #include "commands.h"
+#include "progress.h"
 
 enum { SLOTS = 8 };
 
 typedef struct {
     const kq_type *type;
     kq_matrix_shape shape;
+    int tokens;
 } product;
 
 /* Moves past one item of a comma list, and its comma; NULL after the last. */
@@ -50,10 +53,12 @@ static kq_matrix_shape read_shape(const char *item) {
 }
 
 /* Adds an object to `results`, or prints a row if that is NULL. */
-static void time_product(kq_device *device, product timed, int tokens, ceiling limit, json_t *results) {
+static void time_product(kq_device *device, product timed, ceiling limit, json_t *results) {
+    const int tokens = timed.tokens;
     const kq_matrix_shape *shape = &timed.shape;
     double seconds;
     check(kq_matrix_time(device, shape, tokens, &seconds));
+    progress_clear();
 
     /* Of a stack, the tokens read the expected number of distinct experts. */
     const int slots = MIN(SLOTS, shape->experts);
@@ -75,11 +80,28 @@ static void time_product(kq_device *device, product timed, int tokens, ceiling l
     print_share(limit, bytes, ops);
 }
 
-int bench_kernels_command(const options *flags) {
-    const char *shapes = flags->shapes ? flags->shapes : "17408x5120,512x2048x256";
+/* An array of the products that the flags ask for. */
+static buffer list_products(const options *flags) {
     const integer_list counts = list_or(flags->token_counts, (integer_list){(int[]){1, 8, 512}, 3});
-    for (const char *item = shapes; item; item = next_item(item)) read_shape(item);
-    for (const char *item = flags->types; item; item = next_item(item)) read_type(item);
+    buffer products = {0};
+    for (const char *item = flags->shapes ? flags->shapes : "17408x5120,512x2048x256"; item; item = next_item(item)) {
+        product each = {.shape = read_shape(item)};
+        for (size_t i = 0; (each.type = kq_type_at(i)); i++) {
+            /* Unasked, a format whose blocks do not divide the row is left out. Asked for, it is an error. */
+            if (flags->types ? !is_listed(each.type, flags->types) : each.shape.columns % each.type->block_weights != 0)
+                continue;
+            each.shape.type = each.type->id;
+            for (int c = 0; c < counts.count; c++) {
+                each.tokens = counts.items[c];
+                buffer_append(&products, (const char *)&each, sizeof each);
+            }
+        }
+    }
+    return products;
+}
+
+int bench_kernels_command(const options *flags) {
+    const buffer products = list_products(flags);
     json_t *results = wants_json(flags) ? json_array() : NULL;
     kq_device *device;
     check(kq_device_open(flags->device, flags->threads, &device));
@@ -89,17 +111,12 @@ int bench_kernels_command(const options *flags) {
         puts("| format   |   rows | columns | experts | tokens |         us |     GB/s |    TOP/s |   share of ceiling "
              "|\n"
              "|---|--:|--:|--:|--:|--:|--:|--:|--:|");
-    for (const char *item = shapes; item; item = next_item(item)) {
-        product timed = {.shape = read_shape(item)};
-        for (size_t i = 0; (timed.type = kq_type_at(i)); i++) {
-            /* Unasked, a format whose blocks do not divide the row is left out. Asked for, it is an error. */
-            if (flags->types ? !is_listed(timed.type, flags->types)
-                             : timed.shape.columns % timed.type->block_weights != 0)
-                continue;
-            timed.shape.type = timed.type->id;
-            for (int c = 0; c < counts.count; c++) time_product(device, timed, counts.items[c], limit, results);
-        }
+    progress_begin("timing products");
+    for (size_t i = 0, count = products.size / sizeof(product); i < count; i++) {
+        progress_update(i, count);
+        time_product(device, ((const product *)products.data)[i], limit, results);
     }
+    free(products.data);
     if (results) print_json(results, JSON_INDENT(2));
     kq_device_close(device);
     return EXIT_SUCCESS;

@@ -7,6 +7,7 @@
 #include "chat_input.h"
 #include "chat_template.h"
 #include "commands.h"
+#include "progress.h"
 
 typedef struct {
     arm model;
@@ -56,10 +57,10 @@ static turn generate(conversation *talk, const kq_prompt *prompt, uint64_t id) {
     kq_reply *reply;
     check(kq_reply_create(talk->model.tokenizer, &(kq_reply_options){prompt, .receive = show, .user = talk}, &reply));
     turn made = {.start = seconds_now()};
+    progress_begin("reading the prompt");
     for (interrupted = 0; !made.last.end && !interrupted;) {
-        const kq_event *event;
-        if (!kq_generator_step(talk->model.generator, &event)) continue;
-        if (event->end == KQ_END_FAILURE) fail("%s", kq_last_error());
+        const kq_event *event = arm_step(&talk->model, prompt->count);
+        if (!event) continue;
         made.end = seconds_now();
         if (!made.tokens) {
             made.first = made.end;
@@ -69,6 +70,7 @@ static turn generate(conversation *talk, const kq_prompt *prompt, uint64_t id) {
         made.tokens += event->count;
         for (int i = 0; i < event->count; i++) check(kq_reply_push(reply, event->tokens[i]));
     }
+    progress_clear();
     kq_generator_cancel(talk->model.generator, id);
     check(kq_reply_finish(reply));
     kq_reply_free(reply);

@@ -4,6 +4,7 @@
 #include "arm.h"
 #include "commands.h"
 #include "output.h"
+#include "progress.h"
 
 int tokenize_command(const options *flags) {
     arm model = arm_open(flags);
@@ -28,13 +29,16 @@ static void write_logits(arm *model, tokens input) {
     EVP_MD_CTX *digest = EVP_MD_CTX_new();
     check_digest(digest && EVP_DigestInit(digest, EVP_sha256()));
     FILE *file = NULL;
+    progress_begin("computing logits");
     for (int first = 0; first < input.count; first += batch) {
+        progress_update((uint64_t)first, (uint64_t)input.count);
         const int count = MIN(batch, input.count - first);
         arm_feed(model, input.ids + first, count, count, logits, NULL);
         check_digest(EVP_DigestUpdate(digest, logits, (size_t)count * row_size));
         if (path && !file) file = create_file(path, model->path);
         if (file) write_items(file, path, logits, (size_t)count, row_size);
     }
+    progress_clear();
     if (file) close_file(file, path);
 
     uint8_t sum[EVP_MAX_MD_SIZE];

@@ -4,7 +4,9 @@
 #include <limits.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/ioctl.h>
 #include <sys/random.h>
+#include <unistd.h>
 
 typedef enum { SWITCH, TEXT, INTEGER, REAL, LIST, SIZE, SEED } value_kind;
 
@@ -30,26 +32,32 @@ enum {
 /* clang-format off */
 static const option table[] = {
     {WITH_MODEL, "-m", "--model", "FILE", TEXT, IN(model_path), "a GGUF file, or any shard of a split one"},
-    {WITH_MODEL, "-hf", "--hf-repo", "ORG/REPO[:QUANT]", TEXT, IN(hub_spec), "a model on Hugging Face"},
-    {WITH_MODEL | SELFTEST, "--device", "-dev", "D", TEXT, IN(device), "auto (default), cpu, cpu:TIER, cuda[:N], rocm[:N] or tt[:N]"},
+    {WITH_MODEL, "-hf", "--hf-repo", "ORG/REPO[:QUANT]", TEXT, IN(hub_spec),
+     "a model on Hugging Face, downloaded once; give this or -m"},
+    {WITH_MODEL | SELFTEST, "--device", "-dev", "D", TEXT, IN(device),
+     "auto (default: a GPU if there is one), cpu, cpu:TIER, cuda[:N], rocm[:N], tt[:N] or ref; "
+     "`keepquant devices` lists them"},
     {WITH_MODEL | SELFTEST, "-t", "--threads", "N", INTEGER, IN(threads), "CPU threads (default: all allowed)",
      0, 1024},
-    {WITH_MODEL, "-c", "--ctx-size", "N", INTEGER, IN(load.context), "tokens in each sequence (default: chosen to fit)",
-     0, MAX_TOKENS},
+    {WITH_MODEL, "-c", "--ctx-size", "N", INTEGER, IN(load.context),
+     "the context, in tokens for each sequence (default: what the job needs, if it fits)", 0, MAX_TOKENS},
     {WITH_MODEL, "-b", "--batch-size", "N", INTEGER, IN(load.batch), "the most tokens in one step (default 512)",
      1, 32768},
     {WITH_MODEL, "--memory-budget", NULL, "SIZE", SIZE, IN(load.memory_budget),
      "device memory the model may take, as 24G or 512M (default: what is free)"},
-    {WITH_MODEL, "--expand", NULL, NULL, SWITCH, IN(load.expand), "decode the weights to bf16, with float activations"},
+    {WITH_MODEL, "--expand", NULL, NULL, SWITCH, IN(load.expand),
+     "decode the weights to bf16 and keep activations in float, to compare with"},
     {WITH_MODEL, "--cache-bits", NULL, "8|16", INTEGER, IN(load.cache_bits),
-     "of each cached key and value (default 16); 8 halves the cache, and changes the logits a little", 8, 16},
-    {WITH_MODEL, "-ctk", "--cache-type-k", "TYPE", TEXT, IN(key_type), "with -ctv, as in llama.cpp: f16 for 16 bits, q8_0 for 8"},
+     "bits of each cached key and value (default 16); 8 halves the cache, and changes the logits a little", 8, 16},
+    {WITH_MODEL, "-ctk", "--cache-type-k", "TYPE", TEXT, IN(key_type),
+     "llama.cpp's spelling of --cache-bits: f16 or q8_0, with -ctv"},
     {WITH_MODEL, "-ctv", "--cache-type-v", "TYPE", TEXT, IN(value_type), "the same type as -ctk"},
 
     {WITH_TEXT, "-p", "--prompt", "TEXT", TEXT, IN(prompt), "the text (default: standard input)"},
     {WITH_TEXT | CHAT | PERPLEXITY, "-f", "--file", "FILE", TEXT, IN(text_path),
      "the text, from a file: UTF-8 or UTF-16, with any line ends, less one final newline"},
-    {WITH_TEXT | PERPLEXITY, "-bf", "--binary-file", "FILE", TEXT, IN(binary_path), "the text, byte for byte"},
+    {WITH_TEXT | PERPLEXITY, "-bf", "--binary-file", "FILE", TEXT, IN(binary_path),
+     "the text, from a file, byte for byte"},
     {WITH_TEXT, "--no-parse-special", NULL, NULL, SWITCH, IN(plain_text), "keep text such as <|im_end|> as plain text"},
     {LOGITS, "--ids", NULL, "N,N,...", LIST, IN(ids), "token ids, in place of text", 0, INT_MAX},
     {LOGITS, "-o", "--output", "FILE", TEXT, IN(output_path), "where the logits go, as little-endian f32"},
@@ -58,20 +66,22 @@ static const option table[] = {
      "the most tokens to add (default -1: until the text ends)", -1, INT_MAX},
     {RUN, "--ignore-eos", NULL, NULL, SWITCH, IN(ignore_end), "go on past the token that ends a text"},
     {GENERATING, "--temp", "--temperature", "T", REAL, IN(sampling.temperature),
-     "0 takes the most likely token (sampling defaults: the file's, else llama.cpp's)", 0, 1000},
-    {RUN | CHAT, "--seed", "-s", "S", SEED, IN(sampling.seed), "for sampling (default -1: random)"},
+     "0 takes the likeliest token (default 0.8; a file may bring its own sampling defaults)", 0, 1000},
+    {RUN | CHAT, "--seed", "-s", "S", SEED, IN(sampling.seed), "the seed for sampling (default -1: random)"},
     {GENERATING, "--top-k", NULL, "N", INTEGER, IN(sampling.top_k),
-     "keep the N likeliest tokens; 0 keeps all", 0, INT_MAX},
-    {GENERATING, "--top-p", NULL, "P", REAL, IN(sampling.top_p), "keep the likeliest tokens that sum to P", 0, 1},
-    {GENERATING, "--min-p", NULL, "P", REAL, IN(sampling.min_p), "drop tokens below P times the likeliest", 0, 1},
+     "keep the N likeliest tokens (default 40); 0 keeps all", 0, INT_MAX},
+    {GENERATING, "--top-p", NULL, "P", REAL, IN(sampling.top_p),
+     "keep the likeliest tokens that sum to P (default 0.95)", 0, 1},
+    {GENERATING, "--min-p", NULL, "P", REAL, IN(sampling.min_p),
+     "drop tokens below P times the likeliest (default 0.05)", 0, 1},
     {GENERATING, "--repeat-penalty", NULL, "X", REAL, IN(sampling.repeat_penalty),
-     "scales down recent tokens; 1 is off", 0.001, 1000},
+     "divide a recent token's logit by X (default 1: off)", 0.001, 1000},
     {GENERATING, "--presence-penalty", NULL, "X", REAL, IN(sampling.presence_penalty),
-     "taken from a recent token's logit", -1000, 1000},
+     "subtract X from a recent token's logit (default 0)", -1000, 1000},
     {GENERATING, "--frequency-penalty", NULL, "X", REAL, IN(sampling.frequency_penalty),
-     "the same, for each time it came", -1000, 1000},
-    {GENERATING, "--repeat-last-n", NULL, "N", INTEGER, IN(sampling.penalty_window), "how many tokens count as recent",
-     0, INT_MAX},
+     "subtract X for each time that it came (default 0)", -1000, 1000},
+    {GENERATING, "--repeat-last-n", NULL, "N", INTEGER, IN(sampling.penalty_window),
+     "tokens that count as recent (default 64); -1 for all", -1, INT_MAX},
 
     {CHAT, "-p", "--prompt", "TEXT", TEXT, IN(prompt), "answer this one message, and exit; so does -f"},
     {CHAT, "-sys", "--system-prompt", "TEXT", TEXT, IN(system_prompt), "the conversation's system message"},
@@ -79,8 +89,9 @@ static const option table[] = {
      "a Jinja template, in place of the model's own"},
     {CHAT | SERVE, "--chat-template-kwargs", NULL, "JSON", TEXT, IN(template_variables),
      "more variables for the template, as '{\"enable_thinking\": false}'"},
-    {SERVE, "--host", NULL, "H", TEXT, IN(host), "default 127.0.0.1; any other than loopback needs --api-key"},
-    {SERVE, "--port", NULL, "P", INTEGER, IN(port), "default 8080; 0 takes a free one", 0, 65535},
+    {SERVE, "--host", NULL, "H", TEXT, IN(host),
+     "the address to listen on (default 127.0.0.1); any but loopback needs --api-key"},
+    {SERVE, "--port", NULL, "P", INTEGER, IN(port), "the port (default 8080); 0 takes a free one", 0, 65535},
     {SERVE, "--api-key", NULL, "KEY", TEXT, IN(api_key), "what clients must send (default: $KEEPQUANT_API_KEY)"},
     {SERVE, "--alias", "-a", "NAME", TEXT, IN(alias), "the model's name in answers"},
     {SERVE, "--parallel", "-np", "N", INTEGER, IN(load.sequences), "requests that run together (default 4)", 1, 1024},
@@ -88,20 +99,23 @@ static const option table[] = {
 
     {INSPECT, "--parallel", "-np", "N", INTEGER, IN(load.sequences), "sequences to plan for (default 1)", 1, 1024},
     {GENERATING | INSPECT, "--no-speculation", NULL, NULL, SWITCH, IN(no_speculation),
-     "draft no tokens ahead, and leave out the MTP block; the text is the same"},
+     "draft no tokens ahead, and do not load the file's drafting (MTP) block; the text is the same"},
     {GENERATING | BENCH, "--drafts", NULL, "N", INTEGER, IN(drafts),
-     "tokens to draft at each step (default: as many as pay)", 1, KQ_MAX_DRAFTS},
+     "tokens to draft at each step, up to 7 (default: as many as save time)", 1, KQ_MAX_DRAFTS},
     {CHAT | SERVE | INSPECT, "--checkpoints", NULL, "N", INTEGER, IN(checkpoints),
      "recurrent states saved for prompt reuse (default: 4 a sequence, if they fit)", 0, 4096},
     {INSPECT, "--ops", NULL, NULL, SWITCH, IN(list_ops), "list the ops in place of the tensors"},
 
-    {WITH_ARMS, "--against", NULL, "ARM", TEXT, IN(against), "compare with another device, with `expand`, or with `cache16`"},
+    {WITH_ARMS, "--against", NULL, "OTHER", TEXT, IN(against),
+     "compare with this file on another device, with --expand (`expand`), or with the 16-bit cache (`cache16`)"},
     {WITH_ARMS, "--against-model", NULL, "FILE", TEXT, IN(against_model), "compare with another file of the model"},
     {PERPLEXITY, "--chunks", NULL, "N", INTEGER, IN(chunks), "the most chunks to score; each is -c tokens, or 512",
      1, INT_MAX},
-    {BATTERY, "--oracle", NULL, "FILE", TEXT, IN(oracle_path), "compare with a record of tokens and logits"},
-    {BATTERY, "--record", NULL, "FILE", TEXT, IN(record_path), "write this arm's record"},
-    {BATTERY, "--max-gap", NULL, "NATS", REAL, IN(max_gap), "the largest gap that passes (default 0.5)", 0, 1000},
+    {BATTERY, "--oracle", NULL, "FILE", TEXT, IN(oracle_path),
+     "compare with the tokens and logits that --record wrote"},
+    {BATTERY, "--record", NULL, "FILE", TEXT, IN(record_path), "write the tokens and logits, and compare nothing"},
+    {BATTERY, "--max-gap", NULL, "NATS", REAL, IN(max_gap),
+     "fail if the other finds a pick this much less likely than its own (default 0.5)", 0, 1000},
     {BATTERY, "--prompts", NULL, NULL, SWITCH, IN(list_prompts), "print the prompts' ids, and do nothing else"},
 
     {BENCH, "-p", "--n-prompt", "N,...", LIST, IN(prompt_lengths), "prompt lengths (default 512)", 0, MAX_TOKENS},
@@ -111,7 +125,8 @@ static const option table[] = {
     {BENCH, "-r", "--repetitions", "N", INTEGER, IN(repetitions), "samples of each test (default 5)", 1, 100000},
     {BENCH, "--no-warmup", NULL, NULL, SWITCH, IN(no_warmup), "leave out the untimed first run of each test"},
     {BENCH, "-o", "--output", "md|json", TEXT, IN(format), "a table (default) or JSON"},
-    {BENCH, "--timeline", NULL, NULL, SWITCH, IN(timeline), "time each op of a step, beside its floor"},
+    {BENCH, "--timeline", NULL, NULL, SWITCH, IN(timeline),
+     "time each op of a step, beside the least that it could take"},
     {BENCH, "--acceptance", NULL, "PERCENT,...", LIST, IN(acceptances),
      "time speculation with this share of the drafts made right", 0, 100},
     {BENCH, "--kernels", NULL, NULL, SWITCH, IN(kernels), "time matrix products alone; it needs no model"},
@@ -124,7 +139,8 @@ static const option table[] = {
     {SELFTEST, "--filter", NULL, "TEXT", TEXT, IN(filter), "run only the checks whose name contains TEXT"},
     {DEVICES, "--markdown", NULL, NULL, SWITCH, IN(markdown), "print the table of formats by device"},
     {INSPECT | WITH_ARMS, "--json", NULL, NULL, SWITCH, IN(json), "print the result as JSON"},
-    {WITH_MODEL | SELFTEST, "-v", "--verbose", NULL, SWITCH, IN(verbose), "say more: memory use, or every check"},
+    {WITH_MODEL, "-v", "--verbose", NULL, SWITCH, IN(verbose), "print the load time and the memory used"},
+    {SELFTEST, "-v", "--verbose", NULL, SWITCH, IN(verbose), "print every check"},
     {UINT_MAX, "-h", "--help", NULL, SWITCH, IN(help), "print this"},
 };
 /* clang-format on */
@@ -205,7 +221,10 @@ static const option *find_option(command_id command, const char *argument, size_
     for (const option *row = table; row < table + COUNT(table); row++)
         if (row->commands & command && (spells(row->flag, argument, length) || spells(row->alias, argument, length)))
             return row;
-    fail_usage(argument[0] == '-' ? "this command has no flag '%s'" : "'%s' follows no flag", argument);
+    if (argument[0] == '-') fail_usage("this command has no flag '%.*s'", (int)length, argument);
+    const bool takes_text = command & (WITH_TEXT | CHAT);
+    fail_usage("'%.200s' follows no flag%s%s", argument, command & WITH_MODEL ? "; a model follows -m or -hf" : "",
+               takes_text ? ", and a text follows -p, in quotes" : "");
 }
 
 /* llama.cpp names a cache by a type of weights. Only its width counts here. */
@@ -259,12 +278,27 @@ void options_free(options *parsed) {
         if (row->kind == LIST) free(((integer_list *)((char *)parsed + row->offset))->items);
 }
 
+/* Breaks the text at spaces, and indents the lines after the first. */
+static void print_wrapped(const char *text, int indent, size_t width) {
+    const char *space;
+    while (strlen(text) > width && (space = memrchr(text, ' ', width + 1))) {
+        printf("%.*s\n%*s", (int)(space - text), text, indent, "");
+        text = space + 1;
+    }
+    puts(text);
+}
+
+/* Only a terminal gets wrapped lines: the man page and the completion read one for each flag. */
 void options_print_help(command_id command) {
+    enum { INDENT = 35, NARROWEST = 60 };
+    struct winsize screen = {0};
+    const bool wraps = !ioctl(STDOUT_FILENO, TIOCGWINSZ, &screen) && screen.ws_col >= NARROWEST;
     for (const option *row = table; row < table + COUNT(table); row++) {
         if (!(row->commands & command)) continue;
         const int width = printf("  %s%s%s %s", row->flag, row->alias ? ", " : "", row->alias ? row->alias : "",
                                  row->value_name ? row->value_name : "");
-        printf("%*s %s\n", MAX(34 - width, 0), "", row->help);
+        printf("%*s", MAX(INDENT - width, 1), "");
+        print_wrapped(row->help, INDENT, wraps ? screen.ws_col - INDENT - 1u : SIZE_MAX);
     }
 }
 

@@ -1,11 +1,11 @@
 /* `perplexity`, cut up as llama-perplexity does so that the figures compare: separate chunks of one context, each
  * begun with the start token if the model has one, and scored over its second half. */
 #include <math.h>
-#include <unistd.h>
 
 #include "arm.h"
 #include "commands.h"
 #include "distribution.h"
+#include "progress.h"
 
 enum { DEFAULT_CHUNK = 512, SHORTEST_CHUNK = 3, ROWS_AT_ONCE = 128 };
 
@@ -110,14 +110,14 @@ int perplexity_command(const options *flags) {
 
     scores total = {0};
     const kq_token start = kq_token_start(arms[0].tokenizer);
+    progress_begin("scoring %d chunks", chunks);
     for (int chunk = 0; chunk < chunks; chunk++) {
+        progress_update((uint64_t)chunk, (uint64_t)chunks);
         kq_token *ids = input.ids + (size_t)chunk * (size_t)length;
         if (start >= 0) ids[0] = start;
         score_chunk(arms, arm_count, ids, length, logits, &total);
-        if (isatty(STDERR_FILENO))
-            fprintf(stderr, chunk + 1 < chunks ? "\rchunk %d of %d: %.4f\033[K" : "\r\033[K", chunk + 1, chunks,
-                    perplexity_of(total.loss));
     }
+    progress_clear();
     print_scores(&total, chunks, length, flags->json);
 
     for (int a = 0; a < arm_count; a++) {

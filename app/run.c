@@ -4,23 +4,28 @@
 
 #include "arm.h"
 #include "commands.h"
+#include "progress.h"
 
 static void show(const char *piece, const size_t *size) {
     if (fwrite(piece, 1, *size, stdout) != *size || fflush(stdout)) fail("cannot write to standard output");
 }
 
 /* Streams the answer, and returns its last event with the count of all its tokens. */
-static kq_event stream_answer(const arm *model, double *prompt_end) {
+static kq_event stream_answer(const arm *model, text input, int prompt_length, double *prompt_end) {
     kq_text_stream *stream;
     check(kq_text_stream_create(model->tokenizer, &stream));
     size_t size;
     kq_event last = {0};
     int count = 0;
+    progress_begin("reading the prompt");
     while (!last.end) {
-        const kq_event *event;
-        if (!kq_generator_step(model->generator, &event)) continue;
-        if (event->end == KQ_END_FAILURE) fail("%s", kq_last_error());
-        if (!count) *prompt_end = seconds_now();
+        const kq_event *event = arm_step(model, prompt_length);
+        if (!event) continue;
+        if (!count) {
+            *prompt_end = seconds_now();
+            /* A reader sees the whole text, and a pipe gets only the result. */
+            if (isatty(STDOUT_FILENO) && isatty(STDERR_FILENO)) fwrite(input.data, 1, input.size, stderr);
+        }
         last = *event;
         count += last.count;
         for (int i = 0; i < last.count - (last.end == KQ_END_TOKEN); i++)
@@ -33,7 +38,7 @@ static kq_event stream_answer(const arm *model, double *prompt_end) {
     return last;
 }
 
-static void generate(const arm *model, tokens prompt) {
+static void generate(const arm *model, text input, tokens prompt) {
     const options *flags = &model->flags;
     const kq_request request = {prompt.ids,
                                 prompt.count,
@@ -44,7 +49,7 @@ static void generate(const arm *model, tokens prompt) {
     const double start = seconds_now();
     double prompt_end = start;
     check(kq_generator_submit(model->generator, &request, NULL));
-    const kq_event answer = stream_answer(model, &prompt_end);
+    const kq_event answer = stream_answer(model, input, prompt.count, &prompt_end);
     const double end = seconds_now();
 
     if (answer.end == KQ_END_CONTEXT)
@@ -66,11 +71,7 @@ int run_command(const options *flags) {
     if (!prompt.count) fail("the prompt is empty, and this model has no token to start a text with");
     arm_load_generator(&model, prompt.count,
                        flags->new_tokens < 0 ? INT64_MAX : (int64_t)prompt.count + flags->new_tokens);
-    if (flags->new_tokens) {
-        /* A reader sees the whole text, and a pipe gets only the result. */
-        if (isatty(STDOUT_FILENO) && isatty(STDERR_FILENO)) fwrite(input.data, 1, input.size, stderr);
-        generate(&model, prompt);
-    }
+    if (flags->new_tokens) generate(&model, input, prompt);
     free(prompt.ids);
     free(input.data);
     arm_close(&model);

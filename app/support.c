@@ -4,10 +4,13 @@
 #include <string.h>
 #include <time.h>
 
+#include "progress.h"
+
 #define PRINT_ERROR(format)                  \
     do {                                     \
         va_list arguments;                   \
         va_start(arguments, format);         \
+        progress_clear();                    \
         fflush(stdout);                      \
         fputs("keepquant: ", stderr);        \
         vfprintf(stderr, format, arguments); \

@@ -7,7 +7,9 @@ _keepquant() {
         # A line for each flag: its spellings, and then the name of its value, if it takes one.
         help=$("$program" "${COMP_WORDS[1]}" --help 2>/dev/null | sed -nE 's/^ ( -[^ ,]+),?( -[^ ]+)?( [^ ]*).*/\1\2\3/p')
         choices=$(grep -F -- " $previous " <<<"$help")
-        if [[ $previous == -* && ${choices##* } ]]; then
+        if [[ ${choices##* } && ($previous == --device || $previous == -dev) ]]; then
+            choices="auto cpu cuda rocm tt"
+        elif [[ $previous == -* && ${choices##* } ]]; then
             # A value such as md|json lists its choices. For any other, bash offers files.
             [[ $choices == *'|'* ]] && choices=$(tr '|' ' ' <<<"${choices##* }") || choices=
         elif [[ $word == -* || $help ]]; then

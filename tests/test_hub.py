@@ -237,10 +237,10 @@ def test_a_terminal_gets_a_bar(user):
     assert user.run(REPOSITORY, stderr=terminal).returncode == 0
     os.close(terminal)
     shown = b""
-    while b"100%" not in shown:
+    while b"\r\033[K" not in shown:
         shown += os.read(screen, 4096)
     os.close(screen)
-    assert NAME.encode() in shown and b"\r[###" in shown
+    assert NAME.encode() in shown and b"-] " in shown
 
 
 def test_safetensors_are_converted_once(hub, user):

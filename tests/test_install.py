@@ -98,4 +98,5 @@ def test_completion(prefix, flags_by_command):
     assert complete("run", "--expand", "--top") == {"--top-k", "--top-p"}
     assert complete("run", "--expand", "") == flags_by_command["run"]
     assert complete("bench", "-o", "") == complete("bench", "--output", "") == {"md", "json"}
+    assert complete("run", "--device", "c") == {"cpu", "cuda"}
     assert complete("run", "-m", "") == complete("quantize", "") == set()  # left to bash, which offers files

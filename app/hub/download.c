@@ -24,7 +24,7 @@ typedef struct {
     EVP_MD_CTX *digest;
     uint64_t done;
     bool answered, overlong; /* in this try */
-    progress_bar bar;
+    file_progress progress;
 } download;
 
 /* A large file is known by its SHA-256, and a small one by Git's hash of it. */
@@ -47,8 +47,8 @@ static bool digest_matches(download *job) {
 }
 
 static bool start_over(download *job) {
-    progress_end(&job->bar);
-    job->bar.started = job->overlong = false;
+    progress_clear();
+    job->progress.announced = job->overlong = false;
     if (restart_digest(job) && !ftruncate(job->descriptor, 0)) return true;
     job->write_error = errno ? errno : EIO;
     return false;
@@ -79,7 +79,7 @@ static bool receive(void *user, const char *bytes, size_t size) {
         EVP_DigestUpdate(job->digest, bytes, (size_t)written);
         job->done += (uint64_t)written, bytes += written, size -= (size_t)written;
     }
-    if (job->size >= SMALLEST_SHOWN) progress_show(&job->bar, job->done, job->size);
+    if (job->size >= SMALLEST_SHOWN) progress_of_file(&job->progress, job->done, job->size);
     return true;
 }
 
@@ -89,7 +89,7 @@ static bool fetch_rest(download *job) {
     for (int idle_tries = 0; job->done < job->size;) {
         job->answered = false;
         const bool ended = http_get(job->client, job->url, job->done, receive, job);
-        progress_end(&job->bar);
+        progress_clear();
         if (job->write_error) return false;
         if (job->overlong || (ended && job->client->status == 200)) break;
         idle_tries = job->done > furthest ? 0 : idle_tries + 1;
@@ -159,7 +159,7 @@ bool remote_download(hub_repository *repository, const hub_listing *listing, con
     if (!entry) return hub_fail("%s lacks the file %s", repository->name, name);
     const json_t *facts = json_is_object(large) ? large : entry, *size = json_object_get(facts, "size");
     download job = {&repository->client, name, json_string_value(json_object_get(facts, "oid")),
-                    (uint64_t)json_integer_value(size), .bar = {"downloading", name}};
+                    (uint64_t)json_integer_value(size), .progress = {"downloading", name}};
     if (!is_hex(job.checksum, facts == large ? SHA256_DIGITS : SHA1_DIGITS) || !json_is_integer(size) ||
         job.size > INT64_MAX)
         return hub_fail(

@@ -10,7 +10,6 @@
 #include <unistd.h>
 
 #include "choose.h"
-#include "progress.h"
 #include "remote.h"
 #include "support.h"
 #include "text.h"

@@ -7,9 +7,19 @@
 #include "support.h"
 #include "text.h"
 
-static const char usage[] = "usage: keepquant quantize FOLDER OUT.gguf [MIX]\n"
-                            "Converts a Hugging Face model (config.json, tokenizer.json, *.safetensors) to GGUF.\n"
-                            "MIX is Q4_K_M (the default), Q5_K_M, Q6_K, Q8_0, F16, BF16 or F32.\n";
+static const char usage[] = "usage: keepquant quantize FOLDER OUT.gguf [MIX]: convert a model to GGUF\n\n"
+                            "FOLDER holds config.json, tokenizer.json and *.safetensors, as on Hugging Face.\n"
+                            "MIX is Q4_K_M (the default), Q5_K_M, Q6_K, Q8_0, F16, BF16 or F32.\n\n"
+                            "example: keepquant quantize my-finetune my-finetune.gguf Q8_0\n";
+
+kq_status convert_with_progress(const char *folder, const char *path, const char *mix) {
+    const char *slash = strrchr(path, '/');
+    file_progress progress = {"converting to", slash ? slash + 1 : path};
+    const kq_status status = kq_convert(folder, path, mix, progress_of_file, &progress);
+    progress_clear();
+    if (status != KQ_OK) hub_fail("%s", kq_last_error());
+    return status;
+}
 
 int quantize_command(int argc, char **argv) {
     bool well_formed = argc == 3 || argc == 4;
