@@ -94,26 +94,12 @@ static void judge_prompt(arm *model, const answer *oracle, verdict *total) {
     free(ours.logits);
 }
 
-static bool has_op(const char *program, const char *op) {
-    const size_t length = strlen(op);
-    for (const char *at = program; (at = strstr(at, op)); at += length)
-        if ((at == program || at[-1] == '\n') && at[length] == ' ') return true;
-    return false;
-}
-
-/* Every kernel promises the reference's bits unless its name says otherwise. */
 static bool promises_same_bits(const arm *loaded) {
-    kq_inspection *inspection;
-    check(kq_inspect(loaded->file, loaded->device, &loaded->flags.load, &inspection));
-    bool promised = true;
-    kq_kernel_info kernel;
-    for (size_t i = 0; promised && kq_device_kernel(loaded->device, i, &kernel); i++)
-        promised = !strstr(kernel.name, "inexact") || !has_op(inspection->program, kernel.op);
-    if (!promised)
-        fprintf(stderr, "the %s op is inexact on %s, so the logits need not be identical\n", kernel.op,
+    const char *op = loaded->info->inexact_op;
+    if (op)
+        fprintf(stderr, "the %s op is inexact on %s, so the logits need not be identical\n", op,
                 kq_device_describe(loaded->device).name);
-    kq_inspection_free(inspection);
-    return promised;
+    return !op;
 }
 
 static bool judge(arm *model, const record *oracle, bool oracle_is_exact) {

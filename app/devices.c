@@ -1,7 +1,10 @@
 /* `devices`: this machine's devices, and the formats that their kernel tables admit. */
+#include <limits.h>
 #include <string.h>
 
 #include "commands.h"
+
+enum { MARGIN = 100 }; /* the column past which a list of formats starts a new line */
 
 typedef struct {
     kq_device_info info;
@@ -21,11 +24,14 @@ static void print_device(const listed_device *listed) {
     if (!listed->device) return;
     printf("%11s %.0f MiB free of %.0f", "", mebibytes(info->free_bytes), mebibytes(info->total_bytes));
     if (info->threads) printf(", %d thread%s", info->threads, info->threads > 1 ? "s" : "");
-    int column = 120;
+    kq_kernel_info kernel;
+    for (size_t i = 0; kq_device_kernel(listed->device, i, &kernel); i++)
+        if (kernel.inexact) printf("; its %s op is inexact", kernel.op);
+    int column = INT_MAX;
     const kq_type *type;
     for (size_t i = 0; (type = kq_type_at(i)); i++) {
         if (!has_kernel(listed->device, "matmul", type)) continue;
-        if (column > 100) column = printf("\n%11s", "");
+        if (column > MARGIN) column = printf("\n%11s", "");
         column += printf(" %s", type->name);
     }
     putchar('\n');

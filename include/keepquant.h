@@ -74,6 +74,7 @@ typedef struct {
     const char *op;      /* "matmul" */
     const kq_type *type; /* NULL for an op without quantized weights */
     const char *name;
+    bool inexact; /* its results are close to the reference's, where every other kernel's are the same bits */
 } kq_kernel_info;
 
 /* Fills `kernel` with row `index`; false past the last. */
@@ -283,10 +284,11 @@ typedef struct {
     const char *architecture;
     int layers, vocabulary, trained_context;
     uint64_t parameters;
-    int mtp_blocks;      /* multi-token prediction blocks that the file declares */
-    bool mtp_present;    /* whether it also holds their tensors */
-    bool mtp_loaded;     /* whether the first of them drafts */
-    bool vision_present; /* whether it bundles a vision tower, which is never loaded */
+    int mtp_blocks;         /* multi-token prediction blocks that the file declares */
+    bool mtp_present;       /* whether it also holds their tensors */
+    bool mtp_loaded;        /* whether the first of them drafts */
+    bool vision_present;    /* whether it bundles a vision tower, which is never loaded */
+    const char *inexact_op; /* an op of the model whose kernel on this device is inexact; NULL if there is none */
 
     /* The options, with their defaults filled in. A model without recurrent layers needs no checkpoints. */
     int context, batch, sequences, checkpoints, cache_bits;

@@ -39,3 +39,9 @@ def test_the_battery_demands_the_same_bits_unless_an_op_is_inexact(program, monk
     report = battery(program, "-m", program.synth(shape), "--device", "tt", "--against", "cpu")
     assert report["passed"] and report["must_be_identical"] == exact
     assert report["identical_logits"] == 16 or not exact
+
+
+def test_devices_names_the_inexact_op(program, monkeypatch):
+    monkeypatch.setenv("KEEPQUANT_TT_TILES", "1")
+    listed = program.output("devices")
+    assert listed.count("inexact") == 1 and "its delta op is inexact" in listed.partition("tt:sim")[2]

@@ -17,6 +17,7 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding): tables are
     int size_step, size_limit;
     const void *entry; /* the back end's own */
     bool byte_cache;   /* as in kq_attention_op */
+    bool inexact;      /* as in kq_kernel_info. Only a delta rule may be, on hardware without a fused multiply-add */
 } kq_kernel;
 
 /* Bound ops, ready to run. */
@@ -64,7 +65,7 @@ struct kq_backend {
     kq_status (*open)(const char *variant, int threads, kq_device **device);
     void (*close)(kq_device *device);
     uint64_t (*free_bytes)(const kq_device *device);
-    kq_status (*measure)(kq_device *device, double *bytes_per_second, double *ops_per_second);
+    kq_status (*measure)(kq_device *device, double *bytes_per_second, double *ops_per_second); /* optional */
 
     /* Planning, from shapes alone. */
     size_t (*weight_bytes)(const kq_device *device, const kq_weight *weight);

@@ -6,8 +6,6 @@
 #include "base/error.h"
 #include "program/bind.h"
 
-extern const kq_backend kq_tt_backend;
-
 /* The best first. "auto" never goes past the CPU. */
 static const kq_backend *const backends[] = {
 #ifdef KQ_WITH_GPU
@@ -79,7 +77,7 @@ kq_device_info kq_device_describe(const kq_device *device) {
 bool kq_device_kernel(const kq_device *device, size_t index, kq_kernel_info *kernel) {
     if (index >= device->kernel_count) return false;
     const kq_kernel *row = &device->kernels[index];
-    *kernel = (kq_kernel_info){kq_op_name(row->op), row->format ? &row->format->type : NULL, row->name};
+    *kernel = (kq_kernel_info){kq_op_name(row->op), row->format ? &row->format->type : NULL, row->name, row->inexact};
     return true;
 }
 

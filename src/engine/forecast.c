@@ -148,6 +148,7 @@ kq_status kq_forecast_model(const kq_file *file, const kq_device *device, const 
     forecast->program.expand = options->expand;
     forecast->program.byte_cache = options->cache_bits == 8;
     KQ_TRY(build(file, device, options->speculation, forecast));
+    forecast->info.inexact_op = kq_inexact_op(&forecast->program, device);
     plan(forecast, device, options);
     return KQ_OK;
 }

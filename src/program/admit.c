@@ -48,13 +48,12 @@ static bool explain_ops(FILE *message, const kq_program *program, const kq_devic
     bool missing[KQ_OP_KINDS] = {0}, any = false;
     for (const kq_op *op = program->ops; op < program->ops + program->op_count; op++) {
         const kq_operands operands = kq_operands_of(op);
-        const kq_kernel wanted = {op->kind, .byte_cache = op->kind == KQ_OP_ATTENTION && op->attention.byte_cache};
-        if (operands.weights[0] || missing[op->kind] || kq_find_row(device, &wanted, operands.size)) continue;
+        if (operands.weights[0] || missing[op->kind] || kq_find_op_kernel(device, op)) continue;
         any = missing[op->kind] = true;
         fprintf(message, "\n  the %s op", kq_op_name(op->kind));
         if (operands.size)
             fprintf(message, op->kind == KQ_OP_ROUTE ? " with %d experts" : " with heads of size %d", operands.size);
-        if (wanted.byte_cache) fputs(" and an 8-bit cache", message);
+        if (kq_has_byte_cache(op)) fputs(" and an 8-bit cache", message);
         if (kq_find_kernel(device, op->kind, NULL, operands.size)) *cache_at_fault = true;
     }
     return any;
@@ -93,4 +92,12 @@ kq_status kq_admit(kq_program *program, const kq_device *device) {
     if (!status && refused) status = kq_fail(KQ_ERROR_UNSUPPORTED, "%s", text);
     free(text);
     return status;
+}
+
+const char *kq_inexact_op(const kq_program *program, const kq_device *device) {
+    for (const kq_op *op = program->ops; op < program->ops + program->op_count; op++) {
+        const kq_kernel *kernel = kq_find_op_kernel(device, op);
+        if (kernel && kernel->inexact) return kq_op_name(op->kind);
+    }
+    return NULL;
 }

@@ -1,5 +1,7 @@
 #include "program/bind.h"
 
+#include "program/operands.h"
+
 const char *kq_op_name(kq_op_kind op) {
     static const char *const names[KQ_OP_KINDS] = {
         [KQ_OP_EMBED] = "embed", [KQ_OP_MATMUL] = "matmul",   [KQ_OP_ATTENTION] = "attention", [KQ_OP_DELTA] = "delta",
@@ -20,4 +22,9 @@ const kq_kernel *kq_find_row(const kq_device *device, const kq_kernel *wanted, i
 
 const kq_kernel *kq_find_kernel(const kq_device *device, kq_op_kind op, const kq_format *format, int size) {
     return kq_find_row(device, &(kq_kernel){op, format}, size);
+}
+
+const kq_kernel *kq_find_op_kernel(const kq_device *device, const kq_op *op) {
+    const kq_kernel wanted = {op->kind, .byte_cache = kq_has_byte_cache(op)};
+    return kq_find_row(device, &wanted, kq_operands_of(op).size);
 }

@@ -11,3 +11,5 @@ const kq_kernel *kq_find_row(const kq_device *device, const kq_kernel *wanted, i
 
 /* The same for an op and a format, which is NULL for an op without one. */
 const kq_kernel *kq_find_kernel(const kq_device *device, kq_op_kind op, const kq_format *format, int size);
+/* The row of an op that has no weights. */
+const kq_kernel *kq_find_op_kernel(const kq_device *device, const kq_op *op);

@@ -13,3 +13,7 @@ typedef struct {
 } kq_operands;
 
 kq_operands kq_operands_of(const kq_op *op);
+
+static inline bool kq_has_byte_cache(const kq_op *op) {
+    return op->kind == KQ_OP_ATTENTION && op->attention.byte_cache;
+}

@@ -20,7 +20,7 @@ static void print_op(FILE *out, const kq_op *op) {
     for (const kq_vector *const *vector = operands.vectors; *vector; vector++) fprintf(out, " %s", (*vector)->name);
     for (const kq_weight *const *weight = operands.weights; *weight; weight++)
         fprintf(out, " %s:%s", (*weight)->name, (*weight)->format ? (*weight)->format->type.name : "?");
-    if (op->kind == KQ_OP_ATTENTION && op->attention.byte_cache) fputs(" (8-bit cache)", out);
+    if (kq_has_byte_cache(op)) fputs(" (8-bit cache)", out);
     fputc('\n', out);
 }
 

@@ -1,6 +1,4 @@
 /* The checks of the ops with memory: attention and the delta rule. */
-#include <string.h>
-
 #include "base/half.h"
 #include "base/random.h"
 #include "selftest/extremes.h"
@@ -190,8 +188,7 @@ static void check_delta_case(kq_suite *suite, const kq_kernel *kernel, const del
                    heads, with->key_heads, size, kq_list_max(with->lengths), with->name);
     trial.lengths = with->lengths;
     kq_rig *rig = &trial.rig;
-    /* Hardware without a fused multiply-add says so in its kernel's name. No other op may. */
-    if (strstr(kernel->name, "inexact")) trial.tolerance = 1e-5f;
+    if (kernel->inexact) trial.tolerance = 1e-5f;
     const kq_port *qkv = input(rig, channels);
     const kq_port *gate = input(rig, heads * size);
     const kq_port *alpha = input(rig, heads);

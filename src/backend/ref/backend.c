@@ -44,11 +44,6 @@ static kq_status open_device(const char *variant, int threads, kq_device **opene
 
 static void close_device(kq_device *device) { free(device); }
 
-static kq_status measure(kq_device *device, double *bytes_per_second, double *ops_per_second) {
-    (void)device, (void)bytes_per_second, (void)ops_per_second;
-    return kq_fail(KQ_ERROR_UNSUPPORTED, "the reference has no ceilings to measure");
-}
-
 static size_t weight_bytes(const kq_device *device, const kq_weight *weight) {
     (void)device;
     return kq_row_bytes(weight->format, weight->columns) * weight->rows * weight->experts;
@@ -85,7 +80,6 @@ const kq_backend kq_ref_backend = {
     .open = open_device,
     .close = close_device,
     .free_bytes = kq_host_free_bytes,
-    .measure = measure,
     .weight_bytes = weight_bytes,
     .memory_bytes = memory_bytes,
     .workspace_bytes = workspace_bytes,

@@ -76,7 +76,7 @@ static void fill_table(kq_tt_device *self) {
         *row++ = (kq_kernel){KQ_OP_MATMUL, format, name, .size_limit = KQ_TT_MAX_COLUMNS};
     }
     *row++ = (kq_kernel){KQ_OP_ATTENTION, NULL, "matrix", 2, KQ_MAX_HEAD_SIZE};
-    *row++ = (kq_kernel){KQ_OP_DELTA, NULL, "inexact-vector", 0, KQ_MAX_DELTA_HEAD_SIZE};
+    *row++ = (kq_kernel){KQ_OP_DELTA, NULL, "inexact-vector", 0, KQ_MAX_DELTA_HEAD_SIZE, .inexact = true};
     *row++ = (kq_kernel){KQ_OP_PICK, NULL, "scalar"};
     self->device.kernels = self->kernels;
     self->device.kernel_count = row - self->kernels;
