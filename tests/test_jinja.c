@@ -15,17 +15,17 @@ typedef struct {
     kq_marked text;
 } rendering;
 
-static void render(kq_run *run, void *job) {
+static void render(kq_sandbox *box, void *job) {
     rendering *work = job;
-    const kq_value variables = kq_value_parse_json(run, kq_marked_of(work->variables), NULL);
-    work->text = kq_jinja_render(run, kq_jinja_parse(run, kq_marked_of(work->source)), variables.values);
+    const kq_object variables = kq_object_parse_json(box, kq_marked_of(work->variables), NULL);
+    work->text = kq_jinja_render(box, kq_jinja_parse(box, kq_marked_of(work->source)), variables.values);
 }
 
 static bool agrees(const char *source, const json_t *variables, const json_t *expected) {
-    kq_run run = {0};
+    kq_sandbox box = {0};
     char *json = json_dumps(variables, 0);
     rendering work = {source, json};
-    const bool failed = kq_run_protect(&run, render, &work) != KQ_OK;
+    const bool failed = kq_sandbox_protect(&box, render, &work) != KQ_OK;
     const kq_marked wanted = {json_string_value(expected), NULL, json_string_length(expected)};
     const bool same = failed || !wanted.data ? failed && !wanted.data : kq_marked_equal(work.text, wanted);
     if (!same) {
@@ -37,7 +37,7 @@ static bool agrees(const char *source, const json_t *variables, const json_t *ex
                wanted.data ? wanted.data + at : "(fails)", KQ_SHOWN(kq_marked_part(got, at, got.size)));
     }
     free(json);
-    kq_run_free(&run);
+    kq_sandbox_free(&box);
     return same;
 }
 
@@ -57,9 +57,9 @@ static void renders_as_jinja2_does(void **state) {
 }
 
 static kq_status status_of(const char *source) {
-    kq_run run = {0};
-    const kq_status status = kq_run_protect(&run, render, &(rendering){source, "{}"});
-    kq_run_free(&run);
+    kq_sandbox box = {0};
+    const kq_status status = kq_sandbox_protect(&box, render, &(rendering){source, "{}"});
+    kq_sandbox_free(&box);
     return status;
 }
 

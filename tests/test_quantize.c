@@ -66,7 +66,7 @@ static void what_a_format_cannot_hold_is_refused(void **state) {
     for (size_t index = 0; kq_format_at(index); index++) {
         const kq_format *format = kq_format_at(index);
         const bool wide_range = format->family == KQ_FAMILY_FLOAT && format->element != KQ_F16;
-        for (size_t i = 0; kq_can_quantize(format) && i < KQ_COUNT(spikes); i++) {
+        for (size_t i = 0; kq_has_quantizer(format) && i < KQ_COUNT(spikes); i++) {
             fill_bell_curve(KQ_WIDE_BLOCK, 1);
             weights[200] = spikes[i];
             assert_int_equal(kq_quantize_row(format, weights, KQ_WIDE_BLOCK, blocks),

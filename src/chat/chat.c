@@ -9,7 +9,7 @@ enum { MAX_TEMPLATE_KIB = 1024 };
 
 struct kq_chat {
     const kq_tokenizer *tokenizer;
-    kq_run run; /* holds the source and the tree */
+    kq_sandbox box; /* holds the source and the tree */
     kq_marked source;
     const kq_node *statements;
     kq_marked start_token, end_token;
@@ -17,10 +17,10 @@ struct kq_chat {
     bool takes_late_system;
 };
 
-static kq_marked render(kq_run *run, const kq_chat *chat, kq_value variables) {
+static kq_marked render(kq_sandbox *box, const kq_chat *chat, kq_object variables) {
     const struct {
         const char *name;
-        kq_value value;
+        kq_object value;
     } defaults[] = {
         {"add_generation_prompt", kq_boolean(true)},
         {"documents", {KQ_NONE}},
@@ -28,13 +28,13 @@ static kq_marked render(kq_run *run, const kq_chat *chat, kq_value variables) {
         {"eos_token", kq_text(chat->end_token)},
     };
     for (size_t i = 0; i < KQ_COUNT(defaults); i++)
-        if (kq_field(run, variables, defaults[i].name).kind == KQ_ABSENT)
-            kq_values_set(run, variables.values, kq_word(defaults[i].name), defaults[i].value);
-    return kq_jinja_render(run, chat->statements, variables.values);
+        if (kq_field(box, variables, defaults[i].name).kind == KQ_ABSENT)
+            kq_objects_set(box, variables.values, kq_word(defaults[i].name), defaults[i].value);
+    return kq_jinja_render(box, chat->statements, variables.values);
 }
 
 /* A model writes a tool call as its template does, so have the template write one. */
-static void learn_call_form(kq_run *run, void *job) {
+static void learn_call_form(kq_sandbox *box, void *job) {
     static const char probe[] =
         "{\"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"F\", \"description\": \"D\", \"parameters\": "
         "{\"type\": \"object\", \"properties\": {\"K\": {\"type\": \"string\", \"description\": \"D\"}}}}}], "
@@ -46,8 +46,8 @@ static void learn_call_form(kq_run *run, void *job) {
         [KQ_CALLS_BARE] = "{\"name\":\"F\",\"parameters\":{\"K\":\"V\"}}<|",
     };
     kq_chat *chat = job;
-    const kq_marked text = render(run, chat, kq_read_conversation(run, kq_marked_of(probe)));
-    char *dense = kq_run_allocate(run, text.size + 1), *end = dense;
+    const kq_marked text = render(box, chat, kq_read_conversation(box, kq_marked_of(probe)));
+    char *dense = kq_sandbox_allocate(box, text.size + 1), *end = dense;
     for (size_t i = 0; i < text.size; i++)
         if (text.data[i] != ' ' && text.data[i] != '\n') *end++ = text.data[i];
     for (kq_call_form form = KQ_CALLS_XML; form <= KQ_CALLS_BARE; form++)
@@ -55,31 +55,31 @@ static void learn_call_form(kq_run *run, void *job) {
 }
 
 /* Some templates raise an error at a system message that is not the first, and some drop it. */
-static void learn_late_system(kq_run *run, void *job) {
+static void learn_late_system(kq_sandbox *box, void *job) {
     static const char probe[] = "{\"messages\": [{\"role\": \"system\", \"content\": \"(early)\"}, {\"role\": "
                                 "\"user\", \"content\": \"(asked)\"}, "
                                 "{\"role\": \"system\", \"content\": \"(late)\"}]}";
     static const char *const in_order[] = {"(early)", "(asked)", "(late)"};
     kq_chat *chat = job;
-    const kq_marked text = render(run, chat, kq_read_conversation(run, kq_marked_of(probe)));
+    const kq_marked text = render(box, chat, kq_read_conversation(box, kq_marked_of(probe)));
     size_t at = 0;
     for (size_t i = 0; i < KQ_COUNT(in_order) && at != SIZE_MAX; i++)
-        at = kq_marked_find(run, text, at, kq_marked_of(in_order[i]));
+        at = kq_marked_find(box, text, at, kq_marked_of(in_order[i]));
     chat->takes_late_system = at != SIZE_MAX;
 }
 
 /* That the template refuses a probe is an answer too. */
-static kq_status try_probe(kq_chat *chat, void (*learn)(kq_run *run, void *job)) {
-    kq_run trial = {0};
-    const kq_status status = kq_run_protect(&trial, learn, chat);
-    kq_run_free(&trial);
+static kq_status try_probe(kq_chat *chat, void (*learn)(kq_sandbox *box, void *job)) {
+    kq_sandbox trial = {0};
+    const kq_status status = kq_sandbox_protect(&trial, learn, chat);
+    kq_sandbox_free(&trial);
     return status == KQ_ERROR_MEMORY ? status : KQ_OK;
 }
 
-static void parse(kq_run *run, void *job) {
+static void parse(kq_sandbox *box, void *job) {
     kq_chat *chat = job;
-    chat->source.data = memcpy(kq_run_allocate(run, chat->source.size), chat->source.data, chat->source.size);
-    chat->statements = kq_jinja_parse(run, chat->source);
+    chat->source.data = memcpy(kq_sandbox_allocate(box, chat->source.size), chat->source.data, chat->source.size);
+    chat->statements = kq_jinja_parse(box, chat->source);
 }
 
 static kq_marked token_text(const kq_file *file, const kq_tokenizer *tokenizer, const char *key) {
@@ -104,7 +104,7 @@ static kq_status load(const kq_file *file, const char *given, kq_chat *chat) {
     chat->source = (kq_marked){source.data, NULL, source.size};
     chat->start_token = token_text(file, chat->tokenizer, "tokenizer.ggml.bos_token_id");
     chat->end_token = token_text(file, chat->tokenizer, "tokenizer.ggml.eos_token_id");
-    KQ_TRY(kq_run_protect(&chat->run, parse, chat));
+    KQ_TRY(kq_sandbox_protect(&chat->box, parse, chat));
     KQ_TRY(try_probe(chat, learn_call_form));
     return try_probe(chat, learn_late_system);
 }
@@ -121,7 +121,7 @@ kq_status kq_chat_create(const kq_file *file, const kq_tokenizer *tokenizer, con
 }
 
 void kq_chat_free(kq_chat *chat) {
-    if (chat) kq_run_free(&chat->run);
+    if (chat) kq_sandbox_free(&chat->box);
     free(chat);
 }
 
@@ -136,29 +136,29 @@ typedef struct {
     kq_marked json, text;
     kq_rendered *prompt;
     kq_token_list tokens;
-    KQ_LIST(int) boundaries;
+    KQ_LIST_OF(int) boundaries;
 } rendering;
 
 static bool has_foreign(kq_marked text, size_t start, size_t size) {
     return text.foreign && memchr(text.foreign + start, true, size);
 }
 
-static void render_prompt(kq_run *run, void *job) {
+static void render_prompt(kq_sandbox *box, void *job) {
     rendering *work = job;
     kq_rendered *prompt = work->prompt;
-    const kq_value variables = kq_read_conversation(run, work->json);
-    if (!work->chat->takes_late_system) kq_fold_system_messages(run, kq_field(run, variables, "messages").values);
-    prompt->tools = kq_field(run, variables, "tools");
+    const kq_object variables = kq_read_conversation(box, work->json);
+    if (!work->chat->takes_late_system) kq_fold_system_messages(box, kq_field(box, variables, "messages").values);
+    prompt->tools = kq_field(box, variables, "tools");
     if (prompt->tools.kind == KQ_LIST && !(prompt->form = work->chat->form))
-        kq_run_fail(run, KQ_ERROR_UNSUPPORTED,
-                    "tools are not supported: this chat template writes no tool calls, or "
-                    "writes them in a form other than Qwen's and Llama's");
-    const kq_marked text = work->text = render(run, work->chat, variables);
-    prompt->public.text = memcpy(kq_run_allocate(run, text.size + 1), text.data, text.size);
+        kq_sandbox_fail(box, KQ_ERROR_UNSUPPORTED,
+                        "tools are not supported: this chat template writes no tool calls, or "
+                        "writes them in a form other than Qwen's and Llama's");
+    const kq_marked text = work->text = render(box, work->chat, variables);
+    prompt->public.text = memcpy(kq_sandbox_allocate(box, text.size + 1), text.data, text.size);
     prompt->public.size = text.size;
 
     const kq_marked opener = kq_marked_of(KQ_THINK_OPEN);
-    const size_t at = kq_marked_strip(run, text, KQ_RIGHT, NULL).size - opener.size;
+    const size_t at = kq_marked_strip(box, text, KQ_RIGHT, NULL).size - opener.size;
     prompt->opens_reasoning = kq_marked_has_at(text, at, opener) && !has_foreign(text, at, opener.size);
     prompt->may_reason = kq_chat_mentions(work->chat, KQ_THINK_CLOSE);
 }
@@ -202,7 +202,7 @@ kq_status kq_chat_render(const kq_chat *chat, const char *json, size_t size, kq_
     *prompt = NULL;
     rendering work = {chat, {json, NULL, size}, .prompt = calloc(1, sizeof *work.prompt)};
     if (!work.prompt) return kq_out_of_memory();
-    kq_status status = kq_run_protect(&work.prompt->run, render_prompt, &work);
+    kq_status status = kq_sandbox_protect(&work.prompt->box, render_prompt, &work);
     if (status == KQ_OK) status = tokenize(&work);
 
     kq_prompt *made = &work.prompt->public;
@@ -219,6 +219,6 @@ void kq_prompt_free(kq_prompt *prompt) {
     if (!prompt) return;
     free((void *)prompt->tokens);
     free((void *)prompt->boundaries);
-    kq_run_free(&((kq_rendered *)prompt)->run);
+    kq_sandbox_free(&((kq_rendered *)prompt)->box);
     free(prompt);
 }

@@ -1,7 +1,7 @@
 /* What a rendered prompt tells the reader of its reply. */
 #pragma once
 
-#include "chat/jinja/value.h"
+#include "chat/jinja/object.h"
 
 #define KQ_THINK_OPEN "<think>"
 #define KQ_THINK_CLOSE "</think>"
@@ -18,16 +18,16 @@ typedef enum {
 
 typedef struct {
     kq_prompt public;
-    kq_run run;        /* holds the text and the tools */
+    kq_sandbox box;    /* holds the text and the tools */
     kq_call_form form; /* KQ_CALLS_NONE if no tool was offered */
-    kq_value tools;
+    kq_object tools;
     bool may_reason, opens_reasoning;
 } kq_rendered;
 
 /* The template's variables from JSON, with the messages and tools checked and in the shape that templates expect. */
-kq_value kq_read_conversation(kq_run *run, kq_marked json);
+kq_object kq_read_conversation(kq_sandbox *box, kq_marked json);
 /* For a template that takes a system message only at the start. No text is lost, and none changes its place. */
-void kq_fold_system_messages(kq_run *run, kq_values *messages);
+void kq_fold_system_messages(kq_sandbox *box, kq_objects *messages);
 
 typedef struct {
     enum { KQ_CALL_MALFORMED, KQ_CALL_UNFINISHED, KQ_CALL_WHOLE } state;
@@ -35,4 +35,4 @@ typedef struct {
 } kq_tool_call;
 
 /* Reads what lies between a call's tags. */
-kq_tool_call kq_read_tool_call(kq_run *run, const kq_rendered *prompt, kq_marked text);
+kq_tool_call kq_read_tool_call(kq_sandbox *box, const kq_rendered *prompt, kq_marked text);

@@ -1,12 +1,12 @@
 /* A model's reply as it comes: tokens to text, text up to a stop string, and that into reasoning, content and tool
  * calls. Text is held back only while it may still turn out to be a tag, a stop string or part of a call. */
+#include "base/list.h"
 #include "chat/chat.h"
-#include "text/list.h"
 #include "text/unicode.h"
 
 enum { MAX_STOPS = 16, MAX_STOP_BYTES = 256 };
 
-typedef KQ_LIST(char) byte_list;
+typedef KQ_LIST_OF(char) byte_list;
 
 typedef enum {
     OPENING, /* reasoning may begin */
@@ -158,23 +158,23 @@ typedef struct {
     kq_tool_call call;
 } call_reading;
 
-static void read_call(kq_run *run, void *job) {
+static void read_call(kq_sandbox *box, void *job) {
     call_reading *work = job;
-    const kq_tool_call call = kq_read_tool_call(run, work->reply->prompt, work->text);
+    const kq_tool_call call = kq_read_tool_call(box, work->reply->prompt, work->text);
     if (call.state == KQ_CALL_WHOLE) {
-        const char *name = memcpy(kq_run_allocate(run, call.name.size + 1), call.name.data, call.name.size);
+        const char *name = memcpy(kq_sandbox_allocate(box, call.name.size + 1), call.name.data, call.name.size);
         const kq_reply_part part = {KQ_REPLY_TOOL_CALL, call.arguments.data, call.arguments.size, name};
         work->reply->options.receive(work->reply->options.user, &part);
     }
     work->call = call;
 }
 
-/* Hands the call over if it is whole, and returns its state. One past the limits of a run is malformed. */
+/* Hands the call over if it is whole, and returns its state. One past the limits of a sandbox is malformed. */
 static int try_call(kq_reply *reply, size_t start, size_t end) {
     call_reading work = {reply, {reply->unsorted.items + start, NULL, end - start}};
-    kq_run run = {0};
-    if (kq_run_protect(&run, read_call, &work) == KQ_ERROR_MEMORY) reply->status = KQ_ERROR_MEMORY;
-    kq_run_free(&run);
+    kq_sandbox box = {0};
+    if (kq_sandbox_protect(&box, read_call, &work) == KQ_ERROR_MEMORY) reply->status = KQ_ERROR_MEMORY;
+    kq_sandbox_free(&box);
     return work.call.state;
 }
 

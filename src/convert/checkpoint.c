@@ -64,7 +64,7 @@ static const naming namings[] = {
     {"nextn.shared_head_norm", "norm", NORM},
 };
 
-struct kq_origin {
+struct kq_stored_part {
     treatment treatment;
     kq_floats *matrices; /* one for each expert; NULL for the RoPE factors, which are computed */
 };
@@ -88,7 +88,7 @@ static void scope_of(const kq_checkpoint *checkpoint, const kq_part *part, char 
 
 /* Experts are stored one by one, or as two stacks. In the first stack each expert's gate rows precede its up rows. */
 static kq_status find_experts(kq_folder *folder, const kq_part *part, const char *scope, const char *stored,
-                              kq_origin *origin) {
+                              kq_stored_part *origin) {
     const int64_t experts = part->shape[2], weights = part->shape[0] * part->shape[1];
     const bool down = part->role == KQ_MIX_DOWN, up = !strcmp(stored, "up_proj");
     char name[NAME_SIZE];
@@ -110,7 +110,7 @@ static kq_status find_experts(kq_folder *folder, const kq_part *part, const char
     return KQ_OK;
 }
 
-static kq_status find_origin(kq_checkpoint *checkpoint, const kq_part *part, kq_origin *origin) {
+static kq_status find_origin(kq_checkpoint *checkpoint, const kq_part *part, kq_stored_part *origin) {
     const char *suffix;
     const naming *entry = naming_of(part, &suffix);
     if (!entry) return KQ_OK;
@@ -196,7 +196,7 @@ static int64_t stored_index(const kq_blueprint *model, treatment kind, int64_t i
 
 /* `row` has room for two rows: the result, and the stored one after it. */
 static void read_row(const kq_checkpoint *checkpoint, const kq_part *part, int64_t index, float *row) {
-    const kq_origin *origin = &checkpoint->origins[part - checkpoint->parts];
+    const kq_stored_part *origin = &checkpoint->origins[part - checkpoint->parts];
     const kq_blueprint *model = &checkpoint->model;
     if (!origin->matrices) {
         kq_config_rope_factors(checkpoint->folder, model, row);

@@ -13,14 +13,14 @@ void kq_config_rope_factors(const kq_folder *folder, const kq_blueprint *model, 
 
 kq_status kq_convert_tokenizer(const kq_folder *folder, int vocabulary, kq_gguf_writer *writer);
 
-typedef struct kq_origin kq_origin;
+typedef struct kq_stored_part kq_stored_part;
 
 typedef struct {
     kq_folder *folder;
     kq_blueprint model;
     const char *prefix; /* of the language model's tensor names */
     kq_part *parts;
-    kq_origin *origins; /* of each part */
+    kq_stored_part *origins; /* of each part */
     size_t count;
 } kq_checkpoint;
 

@@ -1,5 +1,5 @@
 /* File blocks to integers and floats, on the host. */
-#include "format/registry.h"
+#include "format/host_codec.h"
 
 void kq_unpack_group(const kq_format *format, const void *row, int64_t index, kq_plain_group *group) {
     const kq_codec *codec = kq_codec_of(format);

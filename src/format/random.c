@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/random.h"
-#include "format/registry.h"
+#include "format/host_codec.h"
 
 static uint8_t clamp_byte(int value, int low, int high) { return (uint8_t)KQ_MIN(KQ_MAX(value, low), high); }
 

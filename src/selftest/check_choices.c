@@ -31,12 +31,12 @@ void kq_check_route(kq_suite *suite, const kq_kernel *kernel) {
                  {300, KQ_MAX_SLOTS},
                  {512, 10},
                  {kernel->size_limit ? kernel->size_limit : 2500, 8}};
-    const int *counts = KQ_LIST(1, 2, 3, 9, 65);
+    const int *counts = KQ_SIZES(1, 2, 3, 9, 65);
     for (size_t i = 0; i < KQ_COUNT(cases); i++) {
         const int experts = cases[i].experts, slots = cases[i].slots;
         if (!kq_kernel_takes(suite->device, kernel, experts)) continue;
         kq_trial trial;
-        kq_trial_begin(&trial, suite, kernel, LOGIT_ROWS, kq_list_max(counts), "%d of %d experts", slots, experts);
+        kq_trial_begin(&trial, suite, kernel, LOGIT_ROWS, kq_sizes_max(counts), "%d of %d experts", slots, experts);
         kq_rig *rig = &trial.rig;
         kq_route_op *op = &rig->op.route;
         op->slots = slots;
@@ -53,11 +53,11 @@ void kq_check_combine(kq_suite *suite, const kq_kernel *kernel) {
         int width, slots;
         bool shared;
     } cases[] = {{2048, 8, true}, {256, 8, false}, {37, 1, true}, {100, KQ_MAX_SLOTS, false}, {1301, 3, true}};
-    const int *counts = KQ_LIST(1, 2, 9, 33);
+    const int *counts = KQ_SIZES(1, 2, 9, 33);
     for (size_t i = 0; i < KQ_COUNT(cases); i++) {
         const int width = cases[i].width, slots = cases[i].slots;
         kq_trial trial;
-        kq_trial_begin(&trial, suite, kernel, KQ_EXTREME_ROWS, kq_list_max(counts), "%d slots of %d%s", slots, width,
+        kq_trial_begin(&trial, suite, kernel, KQ_EXTREME_ROWS, kq_sizes_max(counts), "%d slots of %d%s", slots, width,
                        cases[i].shared ? ", shared expert" : "");
         kq_rig *rig = &trial.rig;
         kq_combine_op *op = &rig->op.combine;
@@ -78,8 +78,8 @@ void kq_check_combine(kq_suite *suite, const kq_kernel *kernel) {
 }
 
 void kq_check_pick(kq_suite *suite, const kq_kernel *kernel) {
-    const int *widths = KQ_LIST(1, 37, 1024, 5003, suite->device_class <= KQ_EMULATOR ? 20011 : 248320);
-    const int *counts = KQ_LIST(1, 2, LOGIT_ROWS);
+    const int *widths = KQ_SIZES(1, 37, 1024, 5003, suite->device_class <= KQ_EMULATOR ? 20011 : 248320);
+    const int *counts = KQ_SIZES(1, 2, LOGIT_ROWS);
     for (; *widths; widths++) {
         kq_trial trial;
         kq_trial_begin(&trial, suite, kernel, LOGIT_ROWS, LOGIT_ROWS, "%d logits", *widths);

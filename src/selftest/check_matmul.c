@@ -46,62 +46,63 @@ static const int some_counts[] = {1, 3, 8, 17, 65, 0};
 
 static const matmul_case cases[] = {
     {"", 37, 512, all_counts, SAMPLED},
-    {"", 29, 512, KQ_LIST(1, 2, 8, 16, 32, 65)},
-    {"", 1, 256, KQ_LIST(1, 9, 65), SAMPLED},
-    {"", 256, 1024, KQ_LIST(1, 4, 64), .pool = 5, SAMPLED},
-    {"", 19, 17408, KQ_LIST(1, 3, 9, 33), .pool = 5, SAMPLED},
-    {"", 531, 256, KQ_LIST(1, 5, 70), .pool = 5, SAMPLED},
-    {"", 133, 17408, KQ_LIST(1, 2, 8, 16, 32, 65, 300), .pool = 3, LARGE},
-    {"", 17003, 256, KQ_LIST(1, 8, 32, 130), .pool = 3, LARGE},
-    {", gate, norm", 4501, 1280, KQ_LIST(1, 8, 32, 512), GATE | NORM, .pool = 3, LARGE_SAMPLED},
+    {"", 29, 512, KQ_SIZES(1, 2, 8, 16, 32, 65)},
+    {"", 1, 256, KQ_SIZES(1, 9, 65), SAMPLED},
+    {"", 256, 1024, KQ_SIZES(1, 4, 64), .pool = 5, SAMPLED},
+    {"", 19, 17408, KQ_SIZES(1, 3, 9, 33), .pool = 5, SAMPLED},
+    {"", 531, 256, KQ_SIZES(1, 5, 70), .pool = 5, SAMPLED},
+    {"", 133, 17408, KQ_SIZES(1, 2, 8, 16, 32, 65, 300), .pool = 3, LARGE},
+    {"", 17003, 256, KQ_SIZES(1, 8, 32, 130), .pool = 3, LARGE},
+    {", gate, norm", 4501, 1280, KQ_SIZES(1, 8, 32, 512), GATE | NORM, .pool = 3, LARGE_SAMPLED},
     {", extreme", 75, 512, some_counts, EXTREME, .pool = KQ_EXTREME_ROWS, SAMPLED},
-    {", extreme", 64, 256, KQ_LIST(8, 33), EXTREME, .pool = KQ_EXTREME_ROWS},
+    {", extreme", 64, 256, KQ_SIZES(8, 33), EXTREME, .pool = KQ_EXTREME_ROWS},
     {", extreme, norm, gate", 21, 256, some_counts, EXTREME | NORM | GATE, .pool = KQ_EXTREME_ROWS, SAMPLED},
     {", norm", 37, 1280, some_counts, NORM, SAMPLED},
-    {", norm", 5, 17408, KQ_LIST(1, 8, 33), NORM, .pool = 3, .needs_all = KQ_ACCELERATOR},
+    {", norm", 5, 17408, KQ_SIZES(1, 8, 33), NORM, .pool = 3, .needs_all = KQ_ACCELERATOR},
     {", bias, add", 70, 256, some_counts, BIAS | ADD, SAMPLED},
     {", gate", 133, 256, some_counts, GATE, SAMPLED},
     {", mixed gate, norm, add", 37, 512, some_counts, GATE | MIXED | NORM | ADD, SAMPLED},
     {", 3 products, bias", 37, 256, some_counts, BIAS, .products = 3, SAMPLED},
     {", 4 mixed products, norm", 37, 512, some_counts, MIXED | NORM, .products = 4, SAMPLED},
-    {", outputs only, norm", 37, 256, KQ_LIST(1, 2, 5, 13, 100), OUTPUTS_ONLY | NORM, SAMPLED},
+    {", outputs only, norm", 37, 256, KQ_SIZES(1, 2, 5, 13, 100), OUTPUTS_ONLY | NORM, SAMPLED},
     {", strides", 37, 256, some_counts, STRIDES, SAMPLED},
-    {", f16 input, strides", 19, 512, KQ_LIST(1, 8, 65), STRIDES, .element = KQ_F16, SAMPLED},
-    {", bf16 input", 19, 512, KQ_LIST(1, 8, 65), .element = KQ_BF16, SAMPLED},
+    {", f16 input, strides", 19, 512, KQ_SIZES(1, 8, 65), STRIDES, .element = KQ_F16, SAMPLED},
+    {", bf16 input", 19, 512, KQ_SIZES(1, 8, 65), .element = KQ_BF16, SAMPLED},
 
-    {", 3 of 7 experts", 37, 256, KQ_LIST(1, 2, 3, 9, 65, 130), .experts = 7, .slots = 3, SAMPLED},
-    {", 2 of 3 experts", 13, 256, KQ_LIST(1, 40), .experts = 3, .slots = 2, .pool = 5},
+    {", 3 of 7 experts", 37, 256, KQ_SIZES(1, 2, 3, 9, 65, 130), .experts = 7, .slots = 3, SAMPLED},
+    {", 2 of 3 experts", 13, 256, KQ_SIZES(1, 40), .experts = 3, .slots = 2, .pool = 5},
     {", 3 of 7 experts, gate, norm", 37, 256, some_counts, GATE | NORM, .experts = 7, .slots = 3, SAMPLED},
     {", 2 of 3 experts, mixed gate", 70, 256, some_counts, GATE | MIXED, .experts = 3, .slots = 2, SAMPLED},
     {", 2 of 5 experts, per slot, strides", 37, 512, some_counts, PER_SLOT | STRIDES, .experts = 5, .slots = 2,
      SAMPLED},
-    {", 2 of 4 experts", 19, 256, KQ_LIST(1, 2, 3, 9, 17, 33, 65, 129), LAST_EXPERT, .experts = 4, .slots = 2, SAMPLED},
-    {", 2 of 4 experts, per slot", 19, 256, KQ_LIST(1, 2, 3, 9, 17, 33, 65, 129), LAST_EXPERT | PER_SLOT, .experts = 4,
+    {", 2 of 4 experts", 19, 256, KQ_SIZES(1, 2, 3, 9, 17, 33, 65, 129), LAST_EXPERT, .experts = 4, .slots = 2,
+     SAMPLED},
+    {", 2 of 4 experts, per slot", 19, 256, KQ_SIZES(1, 2, 3, 9, 17, 33, 65, 129), LAST_EXPERT | PER_SLOT, .experts = 4,
      .slots = 2, .needs_all = KQ_ACCELERATOR},
-    {", 4 of 5 experts, bad ids", 19, 256, KQ_LIST(1, 1, 2, 9, 65), BAD_IDS, .experts = 5, .slots = 4, SAMPLED},
-    {", 8 of 300 experts", 5, 256, KQ_LIST(1, 3, 40), .experts = 300, .slots = 8, .pool = 41, SAMPLED},
-    {", 32 of 40 experts, bf16 input", 5, 256, KQ_LIST(1, 9), .element = KQ_BF16, .experts = 40, .slots = KQ_MAX_SLOTS,
+    {", 4 of 5 experts, bad ids", 19, 256, KQ_SIZES(1, 1, 2, 9, 65), BAD_IDS, .experts = 5, .slots = 4, SAMPLED},
+    {", 8 of 300 experts", 5, 256, KQ_SIZES(1, 3, 40), .experts = 300, .slots = 8, .pool = 41, SAMPLED},
+    {", 32 of 40 experts, bf16 input", 5, 256, KQ_SIZES(1, 9), .element = KQ_BF16, .experts = 40, .slots = KQ_MAX_SLOTS,
      .needs_all = KQ_ACCELERATOR},
-    {", 8 of 64 experts, gate", 192, 512, KQ_LIST(1, 8, 32, 512), GATE, .experts = 64, .slots = 8, .pool = 19,
+    {", 8 of 64 experts, gate", 192, 512, KQ_SIZES(1, 8, 32, 512), GATE, .experts = 64, .slots = 8, .pool = 19,
      LARGE_SAMPLED},
 };
 
 /* A simulator of a whole chip takes these in place of all others. */
 static const matmul_case simulator_cases[] = {
-    {"", 67, 512, KQ_LIST(1, 3), .pool = 4},
-    {", extreme", 64, 256, KQ_LIST(KQ_EXTREME_ROWS), EXTREME, .pool = KQ_EXTREME_ROWS},
-    {"", 5, 288, KQ_LIST(2), .pool = 2},
-    {"", 5, 384, KQ_LIST(1), .pool = 1},
-    {"", 3, 4352, KQ_LIST(1), .pool = 1, SAMPLED},
-    {"", 200, 256, KQ_LIST(35), .pool = 5, SAMPLED},
-    {", extreme, norm, gate", 9, 512, KQ_LIST(KQ_EXTREME_ROWS), EXTREME | NORM | GATE, .pool = KQ_EXTREME_ROWS,
+    {"", 67, 512, KQ_SIZES(1, 3), .pool = 4},
+    {", extreme", 64, 256, KQ_SIZES(KQ_EXTREME_ROWS), EXTREME, .pool = KQ_EXTREME_ROWS},
+    {"", 5, 288, KQ_SIZES(2), .pool = 2},
+    {"", 5, 384, KQ_SIZES(1), .pool = 1},
+    {"", 3, 4352, KQ_SIZES(1), .pool = 1, SAMPLED},
+    {"", 200, 256, KQ_SIZES(35), .pool = 5, SAMPLED},
+    {", extreme, norm, gate", 9, 512, KQ_SIZES(KQ_EXTREME_ROWS), EXTREME | NORM | GATE, .pool = KQ_EXTREME_ROWS,
      SAMPLED},
-    {", mixed gate, norm, add", 37, 768, KQ_LIST(2), GATE | MIXED | NORM | ADD, SAMPLED},
-    {", 4 mixed products, bias", 5, 256, KQ_LIST(2), MIXED | BIAS, .products = 4, SAMPLED},
-    {", outputs only, norm", 5, 256, KQ_LIST(1, 5), OUTPUTS_ONLY | NORM, SAMPLED},
-    {", f16 input, strides, add", 19, 256, KQ_LIST(3), STRIDES | ADD, .element = KQ_F16, SAMPLED},
-    {", bf16 input, norm", 3, 1001, KQ_LIST(2), NORM, .element = KQ_BF16},
-    {", gate, norm", 19, 576, KQ_LIST(2), GATE | NORM, SAMPLED},
+    {", mixed gate, norm, add", 37, 768, KQ_SIZES(2), GATE | MIXED | NORM | ADD, SAMPLED},
+    {", 4 mixed products, bias", 5, 256, KQ_SIZES(2), MIXED | BIAS, .products = 4, SAMPLED},
+    {", outputs only, norm", 5, 256, KQ_SIZES(1, 5), OUTPUTS_ONLY | NORM, SAMPLED},
+    {", f16 input, strides, add", 19, 256, KQ_SIZES(3), STRIDES | ADD, .element = KQ_F16, SAMPLED},
+    {", bf16 input, norm", 3, 1001, KQ_SIZES(2), NORM, .element = KQ_BF16},
+    {", gate, norm", 19, 576, KQ_SIZES(2), GATE | NORM, SAMPLED},
 };
 
 /* Each format tries those that are whole blocks. */
@@ -204,7 +205,7 @@ static void check_case(kq_suite *suite, const kq_kernel *kernel, const matmul_ca
     const unsigned features = with->features;
     kq_trial trial;
     kq_trial_begin(&trial, suite, kernel, with->pool ? with->pool : DEFAULT_POOL,
-                   kq_list_max(with->counts) + (features & LAST_EXPERT ? OTHER_TOKENS : 0), "%dx%d%s", with->rows,
+                   kq_sizes_max(with->counts) + (features & LAST_EXPERT ? OTHER_TOKENS : 0), "%dx%d%s", with->rows,
                    with->columns, with->name);
     kq_rig *rig = &trial.rig;
     kq_matmul_op *op = &rig->op.matmul;
@@ -243,7 +244,7 @@ static void check_pairs(kq_suite *suite, const kq_kernel *kernel) {
     for (int distance = 1; kq_format_at(distance); distance += KQ_MAX_PRODUCTS - 1) {
         char name[48];
         snprintf(name, sizeof name, ", beside the formats from %d on", distance);
-        const matmul_case with = {name, 5, 256, KQ_LIST(1, 9), MIXED, KQ_MAX_PRODUCTS, distance, .pool = 2, SAMPLED};
+        const matmul_case with = {name, 5, 256, KQ_SIZES(1, 9), MIXED, KQ_MAX_PRODUCTS, distance, .pool = 2, SAMPLED};
         check_case(suite, kernel, &with, distance);
     }
 }
@@ -257,9 +258,9 @@ void kq_check_matmul(kq_suite *suite, const kq_kernel *kernel) {
     check_pairs(suite, kernel);
     for (size_t i = 0; tail_columns[i]; i++) {
         const int columns = tail_columns[i];
-        const matmul_case plain = {"", 19, columns, KQ_LIST(1, 3, 9, 65), .pool = 5, SAMPLED};
-        const matmul_case fused = {", gate, norm", 19, columns, KQ_LIST(2, 33), GATE | NORM, .pool = 3, SAMPLED};
-        const matmul_case grouped = {", 2 of 3 experts", 19,         columns,   KQ_LIST(1, 33),
+        const matmul_case plain = {"", 19, columns, KQ_SIZES(1, 3, 9, 65), .pool = 5, SAMPLED};
+        const matmul_case fused = {", gate, norm", 19, columns, KQ_SIZES(2, 33), GATE | NORM, .pool = 3, SAMPLED};
+        const matmul_case grouped = {", 2 of 3 experts", 19,         columns,   KQ_SIZES(1, 33),
                                      .experts = 3,       .slots = 2, .pool = 3, SAMPLED};
         check_case(suite, kernel, &plain, i);
         check_case(suite, kernel, i % 2 ? &fused : &grouped, i);
@@ -280,14 +281,14 @@ static void check_table(kq_suite *suite, const kq_kernel *kernel, int rows, int 
     rig->op.embed.output = &kq_rig_port(rig, (kq_port){"output", columns, .gap = 8, .output = true})->value;
     if (rig->status == KQ_OK)
         kq_extreme_blocks(kernel->format, kq_rig_blocks(rig, rig->op.embed.table), columns, rows / 2, &rig->random);
-    kq_check_counts(&trial, KQ_LIST(1, rows));
+    kq_check_counts(&trial, KQ_SIZES(1, rows));
     kq_trial_end(&trial);
 }
 
 void kq_check_embed(kq_suite *suite, const kq_kernel *kernel) {
     if (suite->device_class == KQ_SIMULATOR) {
         check_table(suite, kernel, 67, 256);
-        for (const int *columns = KQ_LIST(33, 288, 384, 512); *columns; columns++)
+        for (const int *columns = KQ_SIZES(33, 288, 384, 512); *columns; columns++)
             check_table(suite, kernel, 3, *columns);
         return;
     }

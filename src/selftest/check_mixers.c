@@ -32,14 +32,15 @@ static void extreme_heads(kq_rig *rig, const kq_port *port, int head_size, int k
 
 static void check_batchings(kq_trial *trial) {
     if (trial->suite->device_class > KQ_EMULATOR)
-        kq_check_sequences(trial, "whole runs", 1, KQ_LIST(KQ_TRIAL_TOKENS), false);
+        kq_check_sequences(trial, "whole runs", 1, KQ_SIZES(KQ_TRIAL_TOKENS), false);
     /* These add up to a span, so single tokens fall on both sides of every boundary. */
-    kq_check_sequences(trial, "single tokens at the spans' ends", 1, KQ_LIST(1, 1, 123, 1, 1, 1), false);
+    kq_check_sequences(trial, "single tokens at the spans' ends", 1, KQ_SIZES(1, 1, 123, 1, 1, 1), false);
     if (trial->suite->device_class == KQ_SIMULATOR && trial->rig.pool_tokens > 100) return;
-    kq_check_sequences(trial, "uneven runs in 3 slots", 3, KQ_LIST(2, 29, 1, 77, 3, 10, 8, 17, 1, 65), false);
-    if (kq_list_max(trial->lengths) <= 40) kq_check_sequences(trial, "single tokens in 8 slots", 8, KQ_LIST(1), false);
+    kq_check_sequences(trial, "uneven runs in 3 slots", 3, KQ_SIZES(2, 29, 1, 77, 3, 10, 8, 17, 1, 65), false);
+    if (kq_sizes_max(trial->lengths) <= 40)
+        kq_check_sequences(trial, "single tokens in 8 slots", 8, KQ_SIZES(1), false);
     if (trial->suite->device_class > KQ_EMULATOR || trial->rig.pool_tokens < 100)
-        kq_check_sequences(trial, "tentative tokens in 2 slots", 2, KQ_LIST(4, 2, 9, 1, 70, 3, 24), true);
+        kq_check_sequences(trial, "tentative tokens in 2 slots", 2, KQ_SIZES(4, 2, 9, 1, 70, 3, 24), true);
 }
 
 static const int short_sequences[] = {19, 1, 2, 33, 3, 5, 4, 9, 1, 12, 0};
@@ -68,31 +69,31 @@ typedef struct {
 
 static const attention_case attention_cases[] = {
     {"", SMALLEST, 2, 2, 0, short_sequences},
-    {", gated, norms, partial RoPE", SMALLEST, 4, 2, GATED | NORMS | PARTIAL, KQ_LIST(140, 7)},
+    {", gated, norms, partial RoPE", SMALLEST, 4, 2, GATED | NORMS | PARTIAL, KQ_SIZES(140, 7)},
     {", adjacent RoPE, balance", 64, 9, 3, ADJACENT | BALANCE, short_sequences},
-    {", adjacent partial RoPE, sharp", 64, 5, 1, ADJACENT | PARTIAL | SHARP, KQ_LIST(140, 30)},
-    {", balance", 64, 14, 2, BALANCE, KQ_LIST(40, 3)},
-    {", extreme", 64, 2, 1, EXTREME, KQ_LIST(260, 20)},
-    {", not finite", 64, 4, 2, NOT_FINITE, KQ_LIST(40, 9)},
-    {", no RoPE, extreme", 64, 1, 1, NO_ROPE | EXTREME, KQ_LIST(131)},
-    {"", 96, 2, 1, 0, KQ_LIST(131, 5)},
-    {", norms, balance", 128, 4, 2, NORMS | BALANCE, KQ_LIST(129, 257, 9)},
+    {", adjacent partial RoPE, sharp", 64, 5, 1, ADJACENT | PARTIAL | SHARP, KQ_SIZES(140, 30)},
+    {", balance", 64, 14, 2, BALANCE, KQ_SIZES(40, 3)},
+    {", extreme", 64, 2, 1, EXTREME, KQ_SIZES(260, 20)},
+    {", not finite", 64, 4, 2, NOT_FINITE, KQ_SIZES(40, 9)},
+    {", no RoPE, extreme", 64, 1, 1, NO_ROPE | EXTREME, KQ_SIZES(131)},
+    {"", 96, 2, 1, 0, KQ_SIZES(131, 5)},
+    {", norms, balance", 128, 4, 2, NORMS | BALANCE, KQ_SIZES(129, 257, 9)},
     {", gated", 128, 8, 1, GATED, short_sequences},
-    {", gated, norms, extreme", 128, 3, 1, GATED | NORMS | EXTREME, KQ_LIST(70, 20)},
+    {", gated, norms, extreme", 128, 3, 1, GATED | NORMS | EXTREME, KQ_SIZES(70, 20)},
     {", gated, norms, partial RoPE, balance", 256, 8, 2, GATED | NORMS | PARTIAL | BALANCE, short_sequences},
-    {", gated, norms, partial RoPE", 256, 6, 1, GATED | NORMS | PARTIAL, KQ_LIST(135, 2)},
-    {", extreme", 256, 2, 2, EXTREME, KQ_LIST(135)},
-    {"", 64, 16, 1, 0, KQ_LIST(20, 3)},
-    {", 2 groups", SMALLEST, 1, 1, 0, KQ_LIST(1030), KQ_SIMULATOR},
-    {", gated, norms, partial RoPE, balance", 256, 2, 1, GATED | NORMS | PARTIAL | BALANCE, KQ_LIST(5, 2),
+    {", gated, norms, partial RoPE", 256, 6, 1, GATED | NORMS | PARTIAL, KQ_SIZES(135, 2)},
+    {", extreme", 256, 2, 2, EXTREME, KQ_SIZES(135)},
+    {"", 64, 16, 1, 0, KQ_SIZES(20, 3)},
+    {", 2 groups", SMALLEST, 1, 1, 0, KQ_SIZES(1030), KQ_SIMULATOR},
+    {", gated, norms, partial RoPE, balance", 256, 2, 1, GATED | NORMS | PARTIAL | BALANCE, KQ_SIZES(5, 2),
      KQ_SIMULATOR},
-    {", adjacent RoPE, sharp", 96, 1, 1, ADJACENT | SHARP, KQ_LIST(131), KQ_SIMULATOR},
-    {", extreme", SMALLEST, 4, 2, EXTREME, KQ_LIST(30, 4), KQ_SIMULATOR},
-    {", not finite", SMALLEST, 4, 2, NOT_FINITE, KQ_LIST(40, 3), KQ_SIMULATOR},
-    {", 3 groups, sharp", 64, 1, 1, SHARP, KQ_LIST(2180), KQ_PROCESSOR},
-    {", 2 groups, norms", 128, 2, 1, NORMS, KQ_LIST(1100, 130), KQ_ACCELERATOR},
-    {", 2 groups, gated, norms, partial RoPE", 256, 4, 1, GATED | NORMS | PARTIAL, KQ_LIST(1060), KQ_ACCELERATOR},
-    {", gated, norms, partial RoPE", 256, 24, 4, GATED | NORMS | PARTIAL, KQ_LIST(200, 20), KQ_ACCELERATOR},
+    {", adjacent RoPE, sharp", 96, 1, 1, ADJACENT | SHARP, KQ_SIZES(131), KQ_SIMULATOR},
+    {", extreme", SMALLEST, 4, 2, EXTREME, KQ_SIZES(30, 4), KQ_SIMULATOR},
+    {", not finite", SMALLEST, 4, 2, NOT_FINITE, KQ_SIZES(40, 3), KQ_SIMULATOR},
+    {", 3 groups, sharp", 64, 1, 1, SHARP, KQ_SIZES(2180), KQ_PROCESSOR},
+    {", 2 groups, norms", 128, 2, 1, NORMS, KQ_SIZES(1100, 130), KQ_ACCELERATOR},
+    {", 2 groups, gated, norms, partial RoPE", 256, 4, 1, GATED | NORMS | PARTIAL, KQ_SIZES(1060), KQ_ACCELERATOR},
+    {", gated, norms, partial RoPE", 256, 24, 4, GATED | NORMS | PARTIAL, KQ_SIZES(200, 20), KQ_ACCELERATOR},
 };
 
 static void fill_attention(kq_rig *rig, unsigned features, kq_port *const inputs[3]) {
@@ -112,10 +113,10 @@ static void fill_attention(kq_rig *rig, unsigned features, kq_port *const inputs
 
 static void check_attention_case(kq_suite *suite, const kq_kernel *kernel, const attention_case *with, int size) {
     const unsigned features = with->features;
-    const int tokens = kq_list_sum(with->lengths);
+    const int tokens = kq_sizes_sum(with->lengths);
     kq_trial trial;
     kq_trial_begin(&trial, suite, kernel, tokens, KQ_MIN(tokens, KQ_TRIAL_TOKENS), "%d on %d heads of %d, depth %d%s",
-                   with->heads, with->kv_heads, size, kq_list_max(with->lengths), with->name);
+                   with->heads, with->kv_heads, size, kq_sizes_max(with->lengths), with->name);
     trial.lengths = with->lengths;
     kq_rig *rig = &trial.rig;
     kq_port *inputs[3];
@@ -167,25 +168,25 @@ typedef struct {
 
 static const delta_case delta_cases[] = {
     {"", SMALLEST, 2, 2, -0.5f, short_sequences, .needs = KQ_SIMULATOR},
-    {", extreme, strong decay", 40, 1, 2, -30, KQ_LIST(27, 3), true, KQ_SIMULATOR},
-    {"", 128, 1, 2, -0.5f, KQ_LIST(5, 2), .needs = KQ_SIMULATOR},
-    {", weak decay", SMALLEST, 2, 6, -0.002f, KQ_LIST(300, 7)},
+    {", extreme, strong decay", 40, 1, 2, -30, KQ_SIZES(27, 3), true, KQ_SIMULATOR},
+    {"", 128, 1, 2, -0.5f, KQ_SIZES(5, 2), .needs = KQ_SIMULATOR},
+    {", weak decay", SMALLEST, 2, 6, -0.002f, KQ_SIZES(300, 7)},
     {", strong decay", 64, 2, 4, -40, short_sequences},
-    {", extreme", 64, 1, 2, -8, KQ_LIST(70, 9), true},
+    {", extreme", 64, 1, 2, -8, KQ_SIZES(70, 9), true},
     {"", 128, 2, 4, -0.5f, short_sequences},
-    {", weak decay", 128, 1, 3, -0.01f, KQ_LIST(131, 2), .needs = KQ_PROCESSOR},
-    {", extreme, strong decay", 128, 1, 1, -30, KQ_LIST(40, 3), true},
-    {"", 256, 1, 1, -0.5f, KQ_LIST(18, 2)},
-    {"", 128, 16, 48, -0.5f, KQ_LIST(35, 2), .needs = KQ_ACCELERATOR},
-    {", weak decay", 128, 1, 2, -0.01f, KQ_LIST(600), .needs = KQ_ACCELERATOR},
+    {", weak decay", 128, 1, 3, -0.01f, KQ_SIZES(131, 2), .needs = KQ_PROCESSOR},
+    {", extreme, strong decay", 128, 1, 1, -30, KQ_SIZES(40, 3), true},
+    {"", 256, 1, 1, -0.5f, KQ_SIZES(18, 2)},
+    {"", 128, 16, 48, -0.5f, KQ_SIZES(35, 2), .needs = KQ_ACCELERATOR},
+    {", weak decay", 128, 1, 2, -0.01f, KQ_SIZES(600), .needs = KQ_ACCELERATOR},
 };
 
 static void check_delta_case(kq_suite *suite, const kq_kernel *kernel, const delta_case *with, int size) {
-    const int tokens = kq_list_sum(with->lengths), heads = with->value_heads;
+    const int tokens = kq_sizes_sum(with->lengths), heads = with->value_heads;
     const int channels = (2 * with->key_heads + heads) * size;
     kq_trial trial;
     kq_trial_begin(&trial, suite, kernel, tokens, KQ_MIN(tokens, KQ_TRIAL_TOKENS), "%d on %d heads of %d, depth %d%s",
-                   heads, with->key_heads, size, kq_list_max(with->lengths), with->name);
+                   heads, with->key_heads, size, kq_sizes_max(with->lengths), with->name);
     trial.lengths = with->lengths;
     kq_rig *rig = &trial.rig;
     if (kernel->inexact) trial.tolerance = 1e-5f;

@@ -11,13 +11,13 @@
 #include "base/half.h"
 #include "program/bind.h"
 
-int kq_list_sum(const int *list) {
+int kq_sizes_sum(const int *list) {
     int sum = 0;
     for (; *list; list++) sum += *list;
     return sum;
 }
 
-int kq_list_max(const int *list) {
+int kq_sizes_max(const int *list) {
     int most = 0;
     for (; *list; list++) most = KQ_MAX(most, *list);
     return most;
@@ -65,11 +65,11 @@ void kq_trial_end(kq_trial *trial) {
 /* The whole pool as one batch, each sequence in a slot of its own. `order` counts from 0. */
 static kq_status run_reference(kq_trial *trial, const int *order, kq_run *runs) {
     kq_rig *rig = &trial->rig;
-    const int tokens = rig->pool_tokens, *lengths = trial->lengths ? trial->lengths : KQ_LIST(tokens);
+    const int tokens = rig->pool_tokens, *lengths = trial->lengths ? trial->lengths : KQ_SIZES(tokens);
     int run_count = 0;
     for (int first = 0; first < tokens; first += lengths[run_count++])
         runs[run_count] = (kq_run){.slot = run_count, .first = first, .count = lengths[run_count]};
-    KQ_TRY(kq_rig_mount(rig, trial->suite->reference, (kq_limits){tokens, tokens, kq_list_max(lengths), run_count}));
+    KQ_TRY(kq_rig_mount(rig, trial->suite->reference, (kq_limits){tokens, tokens, kq_sizes_max(lengths), run_count}));
     const kq_batch batch = {tokens, run_count, kq_rig_over_outputs(rig) ? tokens : 0, NULL, runs, order};
     return kq_rig_step(rig, batch, order);
 }
@@ -238,7 +238,7 @@ typedef struct {
 
 static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks, bool drafts) {
     KQ_TRY(solve(trial));
-    const kq_limits limits = {trial->max_tokens, slots, kq_list_max(trial->lengths), slots};
+    const kq_limits limits = {trial->max_tokens, slots, kq_sizes_max(trial->lengths), slots};
     KQ_TRY(kq_rig_mount(&trial->rig, trial->suite->device, limits));
 
     cursor cursors[KQ_TRIAL_SLOTS] = {0};

@@ -34,10 +34,10 @@ typedef struct {
     char failure[384];
 } kq_trial;
 
-/* Lists of counts end with 0. */
-#define KQ_LIST(...) ((const int[]){__VA_ARGS__, 0})
-int kq_list_sum(const int *list);
-int kq_list_max(const int *list);
+/* A list of sizes or counts ends with 0. */
+#define KQ_SIZES(...) ((const int[]){__VA_ARGS__, 0})
+int kq_sizes_sum(const int *list);
+int kq_sizes_max(const int *list);
 
 /* Whether an op of this size would be bound to this row of the table. */
 bool kq_kernel_takes(const kq_device *device, const kq_kernel *kernel, int size);

@@ -1,13 +1,13 @@
 /* Finds added tokens, such as <|im_end|> and <think>, which are cut out of a text before all else. */
 #pragma once
 
-#include "text/list.h"
+#include "base/list.h"
 #include "text/vocabulary.h"
 
 /* A trie. Node 0 is unused, so that 0 means none. */
 typedef struct {
     int32_t roots[256];
-    KQ_LIST(struct kq_trie_node) nodes;
+    KQ_LIST_OF(struct kq_trie_node) nodes;
 } kq_added_tokens;
 
 /* `added` starts zeroed, and free(added->nodes.items) ends it, after a failure too. */

@@ -8,7 +8,7 @@
 
 /* ---- The table ---- */
 
-typedef KQ_LIST(kq_merge) merge_list;
+typedef KQ_LIST_OF(kq_merge) merge_list;
 
 enum { PREFETCH_DISTANCE = 16 };
 

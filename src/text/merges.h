@@ -1,7 +1,7 @@
 /* Byte-pair encoding: which neighbouring tokens join, and in what order. It serves both kinds of vocabulary. */
 #pragma once
 
-#include "text/list.h"
+#include "base/list.h"
 #include "text/vocabulary.h"
 
 typedef struct {
@@ -19,8 +19,8 @@ kq_status kq_merges_load(const kq_file *file, const kq_vocabulary *vocabulary, k
 
 /* Working memory, kept from word to word. It starts zeroed. */
 typedef struct {
-    KQ_LIST(struct kq_link) links;
-    KQ_LIST(uint64_t) queue;
+    KQ_LIST_OF(struct kq_link) links;
+    KQ_LIST_OF(uint64_t) queue;
 } kq_merge_scratch;
 
 void kq_merge_scratch_free(kq_merge_scratch *scratch);

@@ -5,7 +5,7 @@
 
 #include "backend/tt/commands.h"
 #include "base/error.h"
-#include "format/registry.h"
+#include "format/host_codec.h"
 
 static size_t bytes_of_rows(const kq_weight *weight, size_t rows) {
     if (weight->format->family == KQ_FAMILY_FLOAT) return rows * kq_row_bytes(weight->format, weight->columns);

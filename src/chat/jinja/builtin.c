@@ -13,36 +13,36 @@ const kq_builtin *kq_builtin_find(const kq_builtin *table, kq_marked name) {
     return NULL;
 }
 
-kq_value kq_builtin_call(kq_run *run, const kq_builtin *builtin, kq_value self, const kq_arguments *arguments) {
+kq_object kq_builtin_call(kq_sandbox *box, const kq_builtin *builtin, kq_object self, const kq_arguments *arguments) {
     kq_call call = {self, .all = arguments, .variant = builtin->variant};
     const bool takes_anything = builtin->parameters[0] && builtin->parameters[0][0] == '*';
     size_t used = 0;
     for (size_t i = 0; i < KQ_MAX_PARAMETERS && builtin->parameters[i]; i++) {
         call.given[i] = i < arguments->positional.count
                             ? arguments->positional.items[i]
-                            : kq_values_get(run, &arguments->named, kq_word(builtin->parameters[i]));
+                            : kq_objects_get(box, &arguments->named, kq_word(builtin->parameters[i]));
         used += call.given[i].kind != KQ_ABSENT;
     }
     if (!takes_anything && used != arguments->positional.count + arguments->named.count / 2)
-        kq_run_fail(run, KQ_ERROR_UNSUPPORTED, "'%s' with these arguments is not supported", builtin->name);
-    kq_run_enter(run);
-    const kq_value result = builtin->function(run, &call);
-    kq_run_leave(run);
+        kq_sandbox_fail(box, KQ_ERROR_UNSUPPORTED, "'%s' with these arguments is not supported", builtin->name);
+    kq_sandbox_enter(box);
+    const kq_object result = builtin->function(box, &call);
+    kq_sandbox_leave(box);
     return result;
 }
 
-kq_value kq_apply_filter(kq_run *run, kq_marked name, kq_value subject, const kq_arguments *arguments) {
+kq_object kq_apply_filter(kq_sandbox *box, kq_marked name, kq_object subject, const kq_arguments *arguments) {
     const kq_builtin *filter = kq_builtin_find(kq_string_filters, name);
-    if (filter && subject.kind != KQ_STRING) subject = kq_text(kq_value_string(run, subject));
+    if (filter && subject.kind != KQ_STRING) subject = kq_text(kq_object_string(box, subject));
     if (!filter) filter = kq_builtin_find(kq_filters, name);
-    if (!filter) kq_run_fail(run, KQ_ERROR_UNSUPPORTED, "the filter '%.*s' is not supported", KQ_SHOWN(name));
-    return kq_builtin_call(run, filter, subject, arguments);
+    if (!filter) kq_sandbox_fail(box, KQ_ERROR_UNSUPPORTED, "the filter '%.*s' is not supported", KQ_SHOWN(name));
+    return kq_builtin_call(box, filter, subject, arguments);
 }
 
-kq_value kq_apply_test(kq_run *run, kq_marked name, kq_value subject, const kq_arguments *arguments) {
+kq_object kq_apply_test(kq_sandbox *box, kq_marked name, kq_object subject, const kq_arguments *arguments) {
     const kq_builtin *test = kq_builtin_find(kq_tests, name);
-    if (!test) kq_run_fail(run, KQ_ERROR_UNSUPPORTED, "the test '%.*s' is not supported", KQ_SHOWN(name));
-    return kq_builtin_call(run, test, subject, arguments);
+    if (!test) kq_sandbox_fail(box, KQ_ERROR_UNSUPPORTED, "the test '%.*s' is not supported", KQ_SHOWN(name));
+    return kq_builtin_call(box, test, subject, arguments);
 }
 
 /* ---- Tests ---- */
@@ -52,37 +52,37 @@ kq_value kq_apply_test(kq_run *run, kq_marked name, kq_value subject, const kq_a
 
 enum { LESS = 1, SAME = 2, MORE = 4 };
 
-static kq_value has_kind(kq_run *run, const kq_call *call) {
-    (void)run;
+static kq_object has_kind(kq_sandbox *box, const kq_call *call) {
+    (void)box;
     return kq_boolean(call->variant & ANY(call->self.kind));
 }
 
-static kq_value is_truth(kq_run *run, const kq_call *call) {
-    (void)run;
+static kq_object is_truth(kq_sandbox *box, const kq_call *call) {
+    (void)box;
     return kq_boolean(call->self.kind == KQ_BOOLEAN && call->self.integer == call->variant);
 }
 
-static kq_value equals(kq_run *run, const kq_call *call) {
-    return kq_boolean(kq_value_equal(run, call->self, call->given[0]) == call->variant);
+static kq_object equals(kq_sandbox *box, const kq_call *call) {
+    return kq_boolean(kq_object_equal(box, call->self, call->given[0]) == call->variant);
 }
 
-static kq_value is_same(kq_run *run, const kq_call *call) {
-    const kq_value a = call->self, b = call->given[0];
+static kq_object is_same(kq_sandbox *box, const kq_call *call) {
+    const kq_object a = call->self, b = call->given[0];
     if (a.kind != b.kind) return kq_boolean(false);
-    return kq_boolean(a.kind == KQ_LIST || a.kind == KQ_DICT ? a.values == b.values : kq_value_equal(run, a, b));
+    return kq_boolean(a.kind == KQ_LIST || a.kind == KQ_DICT ? a.values == b.values : kq_object_equal(box, a, b));
 }
 
-static kq_value is_ordered(kq_run *run, const kq_call *call) {
-    return kq_boolean(call->variant >> (kq_value_compare(run, call->self, call->given[0]) + 1) & 1);
+static kq_object is_ordered(kq_sandbox *box, const kq_call *call) {
+    return kq_boolean(call->variant >> (kq_object_compare(box, call->self, call->given[0]) + 1) & 1);
 }
 
-static kq_value is_in(kq_run *run, const kq_call *call) {
-    return kq_boolean(kq_value_contains(run, call->given[0], call->self));
+static kq_object is_in(kq_sandbox *box, const kq_call *call) {
+    return kq_boolean(kq_object_contains(box, call->given[0], call->self));
 }
 
-static kq_value has_remainder(kq_run *run, const kq_call *call) {
-    const kq_value divisor = call->given[0].kind == KQ_ABSENT ? kq_integer(2) : call->given[0];
-    return kq_boolean(kq_number(kq_operate(run, call->self, kq_marked_of("%"), divisor)) == call->variant);
+static kq_object has_remainder(kq_sandbox *box, const kq_call *call) {
+    const kq_object divisor = call->given[0].kind == KQ_ABSENT ? kq_integer(2) : call->given[0];
+    return kq_boolean(kq_number(kq_operate(box, call->self, kq_marked_of("%"), divisor)) == call->variant);
 }
 
 const kq_builtin kq_tests[] = {
@@ -123,17 +123,17 @@ const kq_builtin kq_tests[] = {
 
 /* ---- Methods of dicts. transformers' sandbox allows none that changes one. ---- */
 
-static kq_value dict_get(kq_run *run, const kq_call *call) {
-    const kq_value found = kq_values_get(run, call->self.values, call->given[0]);
-    return found.kind != KQ_ABSENT ? found : kq_is_given(call->given[1]) ? call->given[1] : (kq_value){KQ_NONE};
+static kq_object dict_get(kq_sandbox *box, const kq_call *call) {
+    const kq_object found = kq_objects_get(box, call->self.values, call->given[0]);
+    return found.kind != KQ_ABSENT ? found : kq_is_given(call->given[1]) ? call->given[1] : (kq_object){KQ_NONE};
 }
 
-static kq_value dict_items(kq_run *run, const kq_call *call) { return kq_value_pairs(run, call->self, KQ_VIEW); }
+static kq_object dict_items(kq_sandbox *box, const kq_call *call) { return kq_object_pairs(box, call->self, KQ_VIEW); }
 
-static kq_value dict_column(kq_run *run, const kq_call *call) {
-    const kq_value column = kq_collection(run, KQ_LIST, KQ_VIEW);
+static kq_object dict_column(kq_sandbox *box, const kq_call *call) {
+    const kq_object column = kq_collection(box, KQ_LIST, KQ_VIEW);
     for (size_t i = (size_t)call->variant; i < call->self.values->count; i += 2)
-        kq_values_push(run, column.values, call->self.values->items[i]);
+        kq_objects_push(box, column.values, call->self.values->items[i]);
     return column;
 }
 
@@ -147,53 +147,54 @@ const kq_builtin kq_dict_methods[] = {
 
 /* ---- Global functions ---- */
 
-static kq_value make_mapping(kq_run *run, const kq_call *call) {
-    const kq_value mapping = kq_collection(run, (kq_value_kind)call->variant, KQ_PLAIN), base = call->given[0];
+static kq_object make_mapping(kq_sandbox *box, const kq_call *call) {
+    const kq_object mapping = kq_collection(box, (kq_object_kind)call->variant, KQ_PLAIN), base = call->given[0];
     if (call->all->positional.count) {
-        const kq_values *pairs = kq_value_items(run, base.kind == KQ_DICT ? kq_value_pairs(run, base, KQ_PLAIN) : base);
+        const kq_objects *pairs =
+            kq_object_items(box, base.kind == KQ_DICT ? kq_object_pairs(box, base, KQ_PLAIN) : base);
         for (size_t i = 0; i < pairs->count; i++) {
-            const kq_values *pair = kq_value_items(run, pairs->items[i]);
-            if (pair->count != 2) kq_value_refuse(run, pairs->items[i], "a key and a value");
-            kq_values_set(run, mapping.values, pair->items[0], pair->items[1]);
+            const kq_objects *pair = kq_object_items(box, pairs->items[i]);
+            if (pair->count != 2) kq_object_refuse(box, pairs->items[i], "a key and a value");
+            kq_objects_set(box, mapping.values, pair->items[0], pair->items[1]);
         }
     }
-    const kq_values *named = &call->all->named;
+    const kq_objects *named = &call->all->named;
     for (size_t i = 0; i < named->count; i += 2)
-        kq_values_set(run, mapping.values, named->items[i], named->items[i + 1]);
+        kq_objects_set(box, mapping.values, named->items[i], named->items[i + 1]);
     return mapping;
 }
 
-static kq_value make_range(kq_run *run, const kq_call *call) {
+static kq_object make_range(kq_sandbox *box, const kq_call *call) {
     enum { SANDBOX_LIMIT = 100000 };
     const bool has_start = call->given[1].kind != KQ_ABSENT;
-    const int64_t stop = kq_value_whole(run, call->given[has_start]);
-    const int64_t step = call->given[2].kind == KQ_ABSENT ? 1 : kq_value_whole(run, call->given[2]);
-    const kq_value range = kq_collection(run, KQ_LIST, KQ_VIEW);
-    if (!step) kq_run_raise(run, "a range's step is zero");
-    for (int64_t i = has_start ? kq_value_whole(run, call->given[0]) : 0; step > 0 ? i < stop : i > stop;) {
-        if (range.values->count == SANDBOX_LIMIT) kq_run_raise(run, "a range is longer than %d", SANDBOX_LIMIT);
-        kq_values_push(run, range.values, kq_integer(i));
+    const int64_t stop = kq_object_whole(box, call->given[has_start]);
+    const int64_t step = call->given[2].kind == KQ_ABSENT ? 1 : kq_object_whole(box, call->given[2]);
+    const kq_object range = kq_collection(box, KQ_LIST, KQ_VIEW);
+    if (!step) kq_sandbox_raise(box, "a range's step is zero");
+    for (int64_t i = has_start ? kq_object_whole(box, call->given[0]) : 0; step > 0 ? i < stop : i > stop;) {
+        if (range.values->count == SANDBOX_LIMIT) kq_sandbox_raise(box, "a range is longer than %d", SANDBOX_LIMIT);
+        kq_objects_push(box, range.values, kq_integer(i));
         if (__builtin_add_overflow(i, step, &i)) break;
     }
     return range;
 }
 
-static kq_value raise_exception(kq_run *run, const kq_call *call) {
-    const kq_marked message = kq_value_string(run, call->given[0]);
-    kq_run_raise(run, "%.*s", KQ_SHOWN(message));
+static kq_object raise_exception(kq_sandbox *box, const kq_call *call) {
+    const kq_marked message = kq_object_string(box, call->given[0]);
+    kq_sandbox_raise(box, "%.*s", KQ_SHOWN(message));
 }
 
-static kq_value strftime_now(kq_run *run, const kq_call *call) {
-    const kq_marked given = kq_value_text(run, call->given[0]);
+static kq_object strftime_now(kq_sandbox *box, const kq_call *call) {
+    const kq_marked given = kq_object_text(box, call->given[0]);
     char format[128] = "", date[256];
-    if (given.size >= sizeof format) kq_run_raise(run, "a date format is longer than %zu bytes", sizeof format - 1);
+    if (given.size >= sizeof format) kq_sandbox_raise(box, "a date format is longer than %zu bytes", sizeof format - 1);
     memcpy(format, given.data, given.size);
     struct tm now;
     const size_t size = localtime_r(&(time_t){time(NULL)}, &now) ? strftime(date, sizeof date, format, &now) : 0;
-    if (kq_utf8_check((kq_string){date, size}) != KQ_OK) kq_run_raise(run, "this locale's dates are not UTF-8");
+    if (kq_utf8_check((kq_string){date, size}) != KQ_OK) kq_sandbox_raise(box, "this locale's dates are not UTF-8");
     kq_marked text = kq_marked_of("");
-    kq_run_spend(run, 100);
-    kq_marked_append_bytes(run, &text, date, size, true);
+    kq_sandbox_spend(box, 100);
+    kq_marked_append_bytes(box, &text, date, size, true);
     return kq_text(text);
 }
 

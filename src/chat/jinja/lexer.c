@@ -8,10 +8,10 @@
 #define DIGITS "0123456789"
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_" DIGITS
 #define SPACES " \t\n\v\f"
-#define fail_syntax(in, ...) kq_run_fail((in)->run, KQ_ERROR_FORMAT, __VA_ARGS__)
+#define fail_syntax(in, ...) kq_sandbox_fail((in)->box, KQ_ERROR_FORMAT, __VA_ARGS__)
 
 typedef struct {
-    kq_run *run;
+    kq_sandbox *box;
     const char *start, *at, *end; /* *end is NUL */
     kq_lexeme *last;
 } lexer;
@@ -19,12 +19,12 @@ typedef struct {
 static kq_marked span(const char *from, const char *to) { return (kq_marked){from, NULL, (size_t)(to - from)}; }
 
 static void move_to(lexer *in, const char *to) {
-    while (in->at < to) in->run->line += *in->at++ == '\n';
+    while (in->at < to) in->box->line += *in->at++ == '\n';
 }
 
-static void emit(lexer *in, kq_lexeme_kind kind, kq_value value) {
-    in->last = in->last->next = kq_run_allocate(in->run, sizeof *in->last);
-    *in->last = (kq_lexeme){kind, in->run->line, value};
+static void emit(lexer *in, kq_lexeme_kind kind, kq_object value) {
+    in->last = in->last->next = kq_sandbox_allocate(in->box, sizeof *in->last);
+    *in->last = (kq_lexeme){kind, in->box->line, value};
 }
 
 static void emit_spelled(lexer *in, kq_lexeme_kind kind, size_t size) {
@@ -54,7 +54,7 @@ static void read_escape(lexer *in, kq_marked *text) {
                           : digits                         ? read_code(in, DIGITS "abcdefABCDEF", digits, digits, 16)
                           : letter >= '0' && letter <= '7' ? read_code(in, "01234567", 1, 3, 8)
                                                            : '\\';
-    kq_marked_append_point(in->run, text, point, false);
+    kq_marked_append_point(in->box, text, point, false);
 }
 
 static void read_string(lexer *in) {
@@ -63,7 +63,7 @@ static void read_string(lexer *in) {
     for (;;) {
         const char *stop = in->at + strcspn(in->at, stops);
         if (!*stop) fail_syntax(in, "a string is not closed");
-        kq_marked_append(in->run, &text, span(in->at, stop));
+        kq_marked_append(in->box, &text, span(in->at, stop));
         move_to(in, stop + 1);
         if (*stop != '\\') break;
         read_escape(in, &text);
@@ -82,9 +82,9 @@ static void read_number(lexer *in) {
         }
     }
     errno = 0;
-    kq_value number = end == whole_end ? kq_integer(strtoll(in->at, NULL, 10)) : kq_real(0);
+    kq_object number = end == whole_end ? kq_integer(strtoll(in->at, NULL, 10)) : kq_real(0);
     if (errno || (number.kind == KQ_REAL && !kq_read_real(span(in->at, end), &number.real)))
-        kq_run_fail(in->run, KQ_ERROR_UNSUPPORTED, "a number is too long");
+        kq_sandbox_fail(in->box, KQ_ERROR_UNSUPPORTED, "a number is too long");
     emit(in, KQ_LEXEME_LITERAL, number);
     in->at = end;
 }
@@ -92,7 +92,7 @@ static void read_number(lexer *in) {
 /* Moves past `closer`, which is at `at` and may have a sign before it, and past the white space that it takes. */
 static void close_tag(lexer *in, const char *at, char sign) {
     const char *rest = at + 2;
-    if (sign == '-') rest = kq_marked_strip(in->run, span(rest, in->end), KQ_LEFT, NULL).data;
+    if (sign == '-') rest = kq_marked_strip(in->box, span(rest, in->end), KQ_LEFT, NULL).data;
     else if (sign != '+' && *at != '}' && *rest == '\n') rest++;
     move_to(in, rest);
 }
@@ -129,10 +129,10 @@ static void read_tag(lexer *in, const char *closer) {
 static void read_text(lexer *in, const char *tag) {
     kq_marked text = span(in->at, tag);
     if (*tag && tag[2] == '-') {
-        text = kq_marked_strip(in->run, text, KQ_RIGHT, NULL);
+        text = kq_marked_strip(in->box, text, KQ_RIGHT, NULL);
     } else if (*tag && tag[1] != '{' && tag[2] != '+') {
         const char *newline = memrchr(text.data, '\n', text.size), *line = newline ? newline + 1 : text.data;
-        if ((line == in->start || line[-1] == '\n') && !kq_marked_strip(in->run, span(line, tag), KQ_LEFT, NULL).size)
+        if ((line == in->start || line[-1] == '\n') && !kq_marked_strip(in->box, span(line, tag), KQ_LEFT, NULL).size)
             text = span(text.data, line);
     }
     if (text.size) emit(in, KQ_LEXEME_TEXT, kq_text(text));
@@ -182,18 +182,18 @@ static void read_all(lexer *in) {
     }
 }
 
-const kq_lexeme *kq_jinja_lex(kq_run *run, kq_marked source) {
-    run->line = 1;
-    if (memchr(source.data, 0, source.size)) kq_run_fail(run, KQ_ERROR_FORMAT, "it holds a NUL byte");
+const kq_lexeme *kq_jinja_lex(kq_sandbox *box, kq_marked source) {
+    box->line = 1;
+    if (memchr(source.data, 0, source.size)) kq_sandbox_fail(box, KQ_ERROR_FORMAT, "it holds a NUL byte");
     /* Jinja makes every line end a newline, and drops the last. */
-    char *copy = kq_run_allocate(run, source.size + 1), *end = copy;
+    char *copy = kq_sandbox_allocate(box, source.size + 1), *end = copy;
     for (size_t i = 0; i < source.size; i++)
         if (source.data[i] != '\n' || !i || source.data[i - 1] != '\r')
             *end++ = source.data[i] == '\r' ? '\n' : source.data[i];
     if (end > copy && end[-1] == '\n') *--end = 0;
 
     kq_lexeme head = {0};
-    lexer in = {run, copy, copy, end, &head};
+    lexer in = {box, copy, copy, end, &head};
     read_all(&in);
     emit(&in, KQ_LEXEME_END, kq_word("the end"));
     return head.next;

@@ -1,7 +1,7 @@
 /* Cuts a template into lexemes, with Jinja's trim_blocks and lstrip_blocks on. */
 #pragma once
 
-#include "chat/jinja/value.h"
+#include "chat/jinja/object.h"
 
 typedef enum {
     KQ_LEXEME_END,
@@ -14,9 +14,9 @@ typedef enum {
 typedef struct kq_lexeme {
     kq_lexeme_kind kind;
     int line;
-    kq_value value; /* its spelling, unless it is a literal */
+    kq_object value; /* its spelling, unless it is a literal */
     struct kq_lexeme *next;
 } kq_lexeme;
 
 /* The source is valid UTF-8. The result does not point into it, and ends with KQ_LEXEME_END. */
-const kq_lexeme *kq_jinja_lex(kq_run *run, kq_marked source);
+const kq_lexeme *kq_jinja_lex(kq_sandbox *box, kq_marked source);

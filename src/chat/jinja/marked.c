@@ -16,14 +16,14 @@ static void write_into(struct kq_marked_room *room, kq_marked piece) {
     *room = (struct kq_marked_room){room->data + piece.size, room->foreign + piece.size, room->size - piece.size};
 }
 
-void kq_marked_append(kq_run *run, kq_marked *text, kq_marked piece) {
-    const size_t size = text->size + piece.size, limit = (size_t)KQ_RUN_MAX_TEXT_MIB << 20;
-    if (size > limit) kq_run_raise(run, "a text is longer than %d MiB", KQ_RUN_MAX_TEXT_MIB);
-    kq_run_scan(run, piece.size);
+void kq_marked_append(kq_sandbox *box, kq_marked *text, kq_marked piece) {
+    const size_t size = text->size + piece.size, limit = (size_t)KQ_SANDBOX_MAX_TEXT_MIB << 20;
+    if (size > limit) kq_sandbox_raise(box, "a text is longer than %d MiB", KQ_SANDBOX_MAX_TEXT_MIB);
+    kq_sandbox_scan(box, piece.size);
     struct kq_marked_room *room = text->room;
     if (!room || room->data != text->data + text->size || room->size < piece.size) {
         const size_t capacity = KQ_MIN(size + size / 2 + 32, limit);
-        room = kq_run_allocate(run, sizeof *room + 2 * capacity);
+        room = kq_sandbox_allocate(box, sizeof *room + 2 * capacity);
         *room = (struct kq_marked_room){(char *)(room + 1), (bool *)(room + 1) + capacity, capacity};
         const kq_marked moved = {room->data, room->foreign, text->size, room};
         write_into(room, *text);
@@ -33,24 +33,24 @@ void kq_marked_append(kq_run *run, kq_marked *text, kq_marked piece) {
     text->size = size;
 }
 
-void kq_marked_append_bytes(kq_run *run, kq_marked *text, const char *bytes, size_t size, bool foreign) {
-    kq_marked_append(run, text, (kq_marked){bytes, NULL, size});
+void kq_marked_append_bytes(kq_sandbox *box, kq_marked *text, const char *bytes, size_t size, bool foreign) {
+    kq_marked_append(box, text, (kq_marked){bytes, NULL, size});
     memset(text->room->foreign - size, foreign, size);
 }
 
-void kq_marked_append_point(kq_run *run, kq_marked *text, int32_t point, bool foreign) {
+void kq_marked_append_point(kq_sandbox *box, kq_marked *text, int32_t point, bool foreign) {
     utf8proc_uint8_t bytes[4];
     const size_t size = (size_t)utf8proc_encode_char(point, bytes);
-    kq_marked_append_bytes(run, text, (const char *)bytes, size, foreign);
+    kq_marked_append_bytes(box, text, (const char *)bytes, size, foreign);
 }
 
-void kq_marked_print(kq_run *run, kq_marked *text, const char *format, ...) {
+void kq_marked_print(kq_sandbox *box, kq_marked *text, const char *format, ...) {
     char piece[64];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(piece, sizeof piece, format, arguments);
     va_end(arguments);
-    kq_marked_put(run, text, piece);
+    kq_marked_put(box, text, piece);
 }
 
 int32_t kq_marked_next(kq_marked text, size_t *at) {
@@ -63,24 +63,24 @@ int32_t kq_marked_next(kq_marked text, size_t *at) {
 
 static bool starts_character(char byte) { return (byte & 0xc0) != 0x80; }
 
-size_t kq_marked_length(kq_run *run, kq_marked text) {
+size_t kq_marked_length(kq_sandbox *box, kq_marked text) {
     size_t length = 0;
-    kq_run_scan(run, text.size);
+    kq_sandbox_scan(box, text.size);
     for (size_t at = 0; at < text.size; at++) length += starts_character(text.data[at]);
     return length;
 }
 
-size_t kq_marked_offset(kq_run *run, kq_marked text, size_t index) {
+size_t kq_marked_offset(kq_sandbox *box, kq_marked text, size_t index) {
     size_t at = 0;
     while (at < text.size && (!starts_character(text.data[at]) || index--)) at++;
-    kq_run_scan(run, at);
+    kq_sandbox_scan(box, at);
     return at;
 }
 
-size_t kq_marked_find(kq_run *run, kq_marked text, size_t start, kq_marked part) {
+size_t kq_marked_find(kq_sandbox *box, kq_marked text, size_t start, kq_marked part) {
     const char *found = memmem(text.data + start, text.size - start, part.data, part.size);
     const size_t at = found ? (size_t)(found - text.data) : SIZE_MAX;
-    kq_run_scan(run, KQ_MIN(at, text.size) - start + part.size);
+    kq_sandbox_scan(box, KQ_MIN(at, text.size) - start + part.size);
     return at;
 }
 
@@ -91,21 +91,21 @@ bool kq_is_space(int32_t point) {
 }
 
 /* The end of the character at `start` if it is to be stripped, and otherwise 0. */
-static size_t strips(kq_run *run, kq_marked text, size_t start, const kq_marked *characters) {
+static size_t strips(kq_sandbox *box, kq_marked text, size_t start, const kq_marked *characters) {
     size_t end = start;
     const int32_t point = kq_marked_next(text, &end);
-    kq_run_spend(run, 1);
+    kq_sandbox_spend(box, 1);
     if (!characters) return kq_is_space(point) ? end : 0;
-    return kq_marked_find(run, *characters, 0, kq_marked_part(text, start, end)) != SIZE_MAX ? end : 0;
+    return kq_marked_find(box, *characters, 0, kq_marked_part(text, start, end)) != SIZE_MAX ? end : 0;
 }
 
-kq_marked kq_marked_strip(kq_run *run, kq_marked text, int sides, const kq_marked *characters) {
+kq_marked kq_marked_strip(kq_sandbox *box, kq_marked text, int sides, const kq_marked *characters) {
     size_t start = 0, end = text.size;
-    for (size_t next; sides & KQ_LEFT && start < end && (next = strips(run, text, start, characters));) start = next;
+    for (size_t next; sides & KQ_LEFT && start < end && (next = strips(box, text, start, characters));) start = next;
     while (sides & KQ_RIGHT && start < end) {
         size_t last = end - 1;
         while (last > start && !starts_character(text.data[last])) last--;
-        if (!strips(run, text, last, characters)) break;
+        if (!strips(box, text, last, characters)) break;
         end = last;
     }
     return kq_marked_part(text, start, end);

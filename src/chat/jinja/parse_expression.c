@@ -2,9 +2,9 @@
 #include "chat/jinja/parser.h"
 
 kq_node *kq_parser_node(kq_parser *in, kq_node contents) {
-    kq_node *node = kq_run_allocate(in->run, sizeof *node);
+    kq_node *node = kq_sandbox_allocate(in->box, sizeof *node);
     *node = contents;
-    node->line = contents.line ? contents.line : in->run->line;
+    node->line = contents.line ? contents.line : in->box->line;
     return node;
 }
 
@@ -13,9 +13,9 @@ bool kq_lexeme_is(const kq_lexeme *lexeme, const char *spelling) {
            kq_marked_is(lexeme->value.text, spelling);
 }
 
-kq_value kq_parser_take(kq_parser *in) {
+kq_object kq_parser_take(kq_parser *in) {
     const kq_lexeme *taken = in->at;
-    in->run->line = taken->line;
+    in->box->line = taken->line;
     if (taken->next) in->at = taken->next;
     return taken->value;
 }
@@ -28,15 +28,15 @@ bool kq_parser_accept(kq_parser *in, const char *spelling) {
 
 __attribute__((noreturn)) static void fail_expecting(kq_parser *in, const char *wanted) {
     const kq_marked found = in->at->kind == KQ_LEXEME_LITERAL ? kq_marked_of("a literal") : in->at->value.text;
-    in->run->line = in->at->line;
-    kq_run_fail(in->run, KQ_ERROR_FORMAT, "expected %s, and found %.*s", wanted, KQ_SHOWN(found));
+    in->box->line = in->at->line;
+    kq_sandbox_fail(in->box, KQ_ERROR_FORMAT, "expected %s, and found %.*s", wanted, KQ_SHOWN(found));
 }
 
 void kq_parser_expect(kq_parser *in, const char *spelling) {
     if (!kq_parser_accept(in, spelling)) fail_expecting(in, spelling);
 }
 
-kq_value kq_parse_name(kq_parser *in) {
+kq_object kq_parse_name(kq_parser *in) {
     if (in->at->kind != KQ_LEXEME_NAME) fail_expecting(in, "a name");
     return kq_parser_take(in);
 }
@@ -48,7 +48,7 @@ static bool sees_any(const kq_parser *in, const char *const *spellings) {
 
 #define SEES_ANY(in, ...) sees_any(in, (const char *const[]){__VA_ARGS__, NULL})
 
-static kq_node *literal(kq_parser *in, kq_value value) {
+static kq_node *literal(kq_parser *in, kq_object value) {
     return kq_parser_node(in, (kq_node){KQ_NODE_LITERAL, .value = value});
 }
 
@@ -56,11 +56,11 @@ static kq_node *negated(kq_parser *in, const kq_node *subject) {
     return kq_parser_node(in, (kq_node){KQ_NODE_NOT, .subject = subject});
 }
 
-static kq_node *binary(kq_parser *in, kq_node_kind kind, const kq_node *left, kq_value symbol, const kq_node *right) {
+static kq_node *binary(kq_parser *in, kq_node_kind kind, const kq_node *left, kq_object symbol, const kq_node *right) {
     return kq_parser_node(in, (kq_node){kind, .value = symbol, .subject = left, .operand = right});
 }
 
-static kq_node *collection(kq_parser *in, kq_value_kind kind, kq_flavour flavour, const kq_node *items) {
+static kq_node *collection(kq_parser *in, kq_object_kind kind, kq_flavour flavour, const kq_node *items) {
     return kq_parser_node(in, (kq_node){KQ_NODE_COLLECTION, .value = {kind, flavour}, .items = items});
 }
 
@@ -71,9 +71,9 @@ static const kq_node *parse_items(kq_parser *in, item_form form, const char *clo
     kq_node_chain items = {0};
     while (!kq_lexeme_is(in->at, closer)) {
         if (form == ARGUMENTS && SEES_ANY(in, "*", "**"))
-            kq_run_fail(in->run, KQ_ERROR_UNSUPPORTED, "unpacking arguments with * is not supported");
+            kq_sandbox_fail(in->box, KQ_ERROR_UNSUPPORTED, "unpacking arguments with * is not supported");
         if (form == ARGUMENTS && kq_lexeme_is(in->at->next, "=")) {
-            const kq_value name = kq_parse_name(in);
+            const kq_object name = kq_parse_name(in);
             kq_parser_expect(in, "=");
             kq_chain_add(&items, binary(in, KQ_NODE_NAMED, kq_parse_expression(in), name, NULL));
         } else {
@@ -104,13 +104,13 @@ static bool sees_string(const kq_parser *in) {
 static kq_node *parse_primary(kq_parser *in) {
     if (sees_string(in)) {
         kq_marked text = kq_parser_take(in).text;
-        while (sees_string(in)) kq_marked_append(in->run, &text, kq_parser_take(in).text);
+        while (sees_string(in)) kq_marked_append(in->box, &text, kq_parser_take(in).text);
         return literal(in, kq_text((kq_marked){text.data, NULL, text.size}));
     }
     if (in->at->kind == KQ_LEXEME_LITERAL) return literal(in, kq_parser_take(in));
     if (kq_parser_accept(in, "true") || kq_parser_accept(in, "True")) return literal(in, kq_boolean(true));
     if (kq_parser_accept(in, "false") || kq_parser_accept(in, "False")) return literal(in, kq_boolean(false));
-    if (kq_parser_accept(in, "none") || kq_parser_accept(in, "None")) return literal(in, (kq_value){KQ_NONE});
+    if (kq_parser_accept(in, "none") || kq_parser_accept(in, "None")) return literal(in, (kq_object){KQ_NONE});
     if (in->at->kind == KQ_LEXEME_NAME) return binary(in, KQ_NODE_VARIABLE, NULL, kq_parser_take(in), NULL);
     if (kq_parser_accept(in, "[")) return collection(in, KQ_LIST, KQ_PLAIN, parse_items(in, LIST_ITEMS, "]"));
     if (kq_parser_accept(in, "{")) return collection(in, KQ_DICT, KQ_PLAIN, parse_items(in, DICT_ITEMS, "}"));
@@ -123,12 +123,12 @@ static kq_node *parse_primary(kq_parser *in) {
 
 /* After the bracket. */
 static kq_node *parse_subscript(kq_parser *in, const kq_node *subject) {
-    kq_node *first = kq_lexeme_is(in->at, ":") ? literal(in, (kq_value){KQ_NONE}) : kq_parse_expression(in);
-    if (kq_parser_accept(in, "]")) return binary(in, KQ_NODE_ITEM, subject, (kq_value){0}, first);
+    kq_node *first = kq_lexeme_is(in->at, ":") ? literal(in, (kq_object){KQ_NONE}) : kq_parse_expression(in);
+    if (kq_parser_accept(in, "]")) return binary(in, KQ_NODE_ITEM, subject, (kq_object){0}, first);
     kq_node_chain bounds = {first, first};
     for (int i = 0; i < 2; i++) {
         const bool given = kq_parser_accept(in, ":") && !SEES_ANY(in, ":", "]");
-        kq_chain_add(&bounds, given ? kq_parse_expression(in) : literal(in, (kq_value){KQ_NONE}));
+        kq_chain_add(&bounds, given ? kq_parse_expression(in) : literal(in, (kq_object){KQ_NONE}));
     }
     kq_parser_expect(in, "]");
     return kq_parser_node(in, (kq_node){KQ_NODE_SLICE, .subject = subject, .items = first});
@@ -144,7 +144,7 @@ static kq_node *parse_postfix(kq_parser *in, kq_node *node) {
         } else if (!kq_parser_accept(in, ".")) {
             return node;
         } else if (in->at->value.kind == KQ_INTEGER) {
-            node = binary(in, KQ_NODE_ITEM, node, (kq_value){0}, parse_primary(in));
+            node = binary(in, KQ_NODE_ITEM, node, (kq_object){0}, parse_primary(in));
         } else {
             node = binary(in, KQ_NODE_ATTRIBUTE, node, kq_parse_name(in), NULL);
         }
@@ -171,9 +171,9 @@ static kq_node *parse_test(kq_parser *in, const kq_node *subject) {
 static kq_node *parse_signed(kq_parser *in) {
     if (!SEES_ANY(in, "-", "+")) return parse_postfix(in, parse_primary(in));
     const kq_node *factor = literal(in, kq_integer(kq_marked_is(kq_parser_take(in).text, "-") ? -1 : 1));
-    kq_run_enter(in->run);
+    kq_sandbox_enter(in->box);
     const kq_node *operand = parse_signed(in);
-    kq_run_leave(in->run);
+    kq_sandbox_leave(in->box);
     return binary(in, KQ_NODE_OPERATOR, factor, kq_word("*"), operand);
 }
 
@@ -190,7 +190,7 @@ static kq_node *parse_arithmetic(kq_parser *in, size_t level) {
     if (level == KQ_COUNT(levels)) return parse_filtered(in);
     kq_node *left = parse_arithmetic(in, level + 1);
     while (sees_any(in, levels[level])) {
-        const kq_value symbol = kq_parser_take(in);
+        const kq_object symbol = kq_parser_take(in);
         left = binary(in, KQ_NODE_OPERATOR, left, symbol, parse_arithmetic(in, level + 1));
     }
     return left;
@@ -205,37 +205,37 @@ static kq_node *parse_comparison(kq_parser *in) {
         kq_node *test = binary(in, KQ_NODE_TEST, left, kq_parser_take(in), NULL);
         test->items = left = parse_arithmetic(in, 0);
         if (inverted) test = negated(in, test);
-        all = all ? binary(in, KQ_NODE_AND, all, (kq_value){0}, test) : test;
+        all = all ? binary(in, KQ_NODE_AND, all, (kq_object){0}, test) : test;
     }
 }
 
 static kq_node *parse_negation(kq_parser *in) {
-    kq_run_enter(in->run);
+    kq_sandbox_enter(in->box);
     kq_node *node = kq_parser_accept(in, "not") ? negated(in, parse_negation(in)) : parse_comparison(in);
-    kq_run_leave(in->run);
+    kq_sandbox_leave(in->box);
     return node;
 }
 
 static kq_node *parse_conjunction(kq_parser *in) {
     kq_node *left = parse_negation(in);
-    while (kq_parser_accept(in, "and")) left = binary(in, KQ_NODE_AND, left, (kq_value){0}, parse_negation(in));
+    while (kq_parser_accept(in, "and")) left = binary(in, KQ_NODE_AND, left, (kq_object){0}, parse_negation(in));
     return left;
 }
 
 kq_node *kq_parse_disjunction(kq_parser *in) {
     kq_node *left = parse_conjunction(in);
-    while (kq_parser_accept(in, "or")) left = binary(in, KQ_NODE_OR, left, (kq_value){0}, parse_conjunction(in));
+    while (kq_parser_accept(in, "or")) left = binary(in, KQ_NODE_OR, left, (kq_object){0}, parse_conjunction(in));
     return left;
 }
 
 kq_node *kq_parse_expression(kq_parser *in) {
-    kq_run_enter(in->run);
+    kq_sandbox_enter(in->box);
     kq_node *node = kq_parse_disjunction(in);
     while (kq_parser_accept(in, "if")) {
         node = kq_parser_node(in, (kq_node){KQ_NODE_CONDITIONAL, .subject = node});
         node->condition = kq_parse_disjunction(in);
         if (kq_parser_accept(in, "else")) node->otherwise = kq_parse_expression(in);
     }
-    kq_run_leave(in->run);
+    kq_sandbox_leave(in->box);
     return node;
 }

@@ -8,7 +8,7 @@ static const kq_node *parse_body(kq_parser *in, const char *closer) {
     kq_parser_accept(in, ":");
     kq_parser_expect(in, "%}");
     const kq_node *body = parse_statements(in);
-    if (!kq_parser_accept(in, "{%")) kq_run_fail(in->run, KQ_ERROR_FORMAT, "an %s is missing", closer);
+    if (!kq_parser_accept(in, "{%")) kq_sandbox_fail(in->box, KQ_ERROR_FORMAT, "an %s is missing", closer);
     return body;
 }
 
@@ -24,9 +24,9 @@ static const kq_node *parse_closed_body(kq_parser *in, const char *closer) {
 
 static kq_node *parse_target(kq_parser *in) {
     if (kq_parser_accept(in, "(")) {
-        kq_run_enter(in->run);
+        kq_sandbox_enter(in->box);
         kq_node *inner = kq_parse_tuple(in, parse_target);
-        kq_run_leave(in->run);
+        kq_sandbox_leave(in->box);
         kq_parser_expect(in, ")");
         return inner;
     }
@@ -54,7 +54,7 @@ static void parse_for(kq_parser *in, kq_node *node) {
     node->subject = kq_parse_tuple(in, kq_parse_disjunction);
     if (kq_parser_accept(in, "if")) node->condition = kq_parse_expression(in);
     if (kq_parser_accept(in, "recursive"))
-        kq_run_fail(in->run, KQ_ERROR_UNSUPPORTED, "recursive loops are not supported");
+        kq_sandbox_fail(in->box, KQ_ERROR_UNSUPPORTED, "recursive loops are not supported");
     const bool in_loop = in->in_loop;
     in->in_loop = true;
     node->body = parse_body(in, "endfor");
@@ -97,8 +97,8 @@ static void parse_macro(kq_parser *in, kq_node *node) {
 
 static void parse_jump(kq_parser *in, kq_node *node) {
     if (!in->in_loop)
-        kq_run_fail(in->run, KQ_ERROR_FORMAT, "%s is outside a loop",
-                    node->kind == KQ_NODE_BREAK ? "break" : "continue");
+        kq_sandbox_fail(in->box, KQ_ERROR_FORMAT, "%s is outside a loop",
+                        node->kind == KQ_NODE_BREAK ? "break" : "continue");
 }
 
 static kq_node *parse_tag(kq_parser *in) {
@@ -124,7 +124,7 @@ static kq_node *parse_tag(kq_parser *in) {
         kq_parser_expect(in, "%}");
         return node;
     }
-    kq_run_fail(in->run, KQ_ERROR_UNSUPPORTED, "the tag '%.*s' is not supported", KQ_SHOWN(keyword));
+    kq_sandbox_fail(in->box, KQ_ERROR_UNSUPPORTED, "the tag '%.*s' is not supported", KQ_SHOWN(keyword));
 }
 
 static kq_node *parse_statement(kq_parser *in) {
@@ -147,16 +147,16 @@ static bool ends_body(const kq_lexeme *at) {
 
 static const kq_node *parse_statements(kq_parser *in) {
     kq_node_chain statements = {0};
-    kq_run_enter(in->run);
+    kq_sandbox_enter(in->box);
     while (!ends_body(in->at)) kq_chain_add(&statements, parse_statement(in));
-    kq_run_leave(in->run);
+    kq_sandbox_leave(in->box);
     return statements.first;
 }
 
-const kq_node *kq_jinja_parse(kq_run *run, kq_marked source) {
-    kq_parser in = {run, kq_jinja_lex(run, source)};
+const kq_node *kq_jinja_parse(kq_sandbox *box, kq_marked source) {
+    kq_parser in = {box, kq_jinja_lex(box, source)};
     const kq_node *statements = parse_statements(&in);
     if (!kq_parser_accept(&in, "{%")) return statements;
     const kq_marked keyword = kq_parse_name(&in).text;
-    kq_run_fail(run, KQ_ERROR_FORMAT, "this %.*s closes nothing", KQ_SHOWN(keyword));
+    kq_sandbox_fail(box, KQ_ERROR_FORMAT, "this %.*s closes nothing", KQ_SHOWN(keyword));
 }

@@ -5,7 +5,7 @@
 #include "chat/jinja/syntax.h"
 
 typedef struct {
-    kq_run *run;
+    kq_sandbox *box;
     const kq_lexeme *at;
     bool in_loop;
 } kq_parser;
@@ -27,8 +27,8 @@ bool kq_lexeme_is(const kq_lexeme *lexeme, const char *spelling);
 bool kq_parser_accept(kq_parser *in, const char *spelling);
 void kq_parser_expect(kq_parser *in, const char *spelling);
 /* Moves on, and returns the value that it passed. */
-kq_value kq_parser_take(kq_parser *in);
-kq_value kq_parse_name(kq_parser *in);
+kq_object kq_parser_take(kq_parser *in);
+kq_object kq_parse_name(kq_parser *in);
 
 kq_node *kq_parse_expression(kq_parser *in);
 /* An expression without an inline `if`. */

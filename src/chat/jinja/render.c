@@ -6,207 +6,208 @@
 
 /* Loops, macros and captured blocks each have one; `if` has none. */
 typedef struct kq_scope {
-    kq_values variables;
+    kq_objects variables;
     const struct kq_scope *outer;
 } kq_scope;
 
 typedef enum { GO_ON, BREAK, CONTINUE } flow;
 
-static kq_value evaluate(kq_run *run, kq_scope *scope, const kq_node *node);
-static flow execute(kq_run *run, kq_scope *scope, const kq_node *statements, kq_marked *out);
+static kq_object evaluate(kq_sandbox *box, kq_scope *scope, const kq_node *node);
+static flow execute(kq_sandbox *box, kq_scope *scope, const kq_node *statements, kq_marked *out);
 
-/* In the run's memory, since a macro may outlive the block that defined it. */
-static kq_scope *inner_scope(kq_run *run, const kq_scope *outer) {
-    kq_scope *scope = kq_run_allocate(run, sizeof *scope);
+/* In the sandbox's memory, since a macro may outlive the block that defined it. */
+static kq_scope *inner_scope(kq_sandbox *box, const kq_scope *outer) {
+    kq_scope *scope = kq_sandbox_allocate(box, sizeof *scope);
     scope->outer = outer;
     return scope;
 }
 
-static kq_value variable(kq_run *run, const kq_scope *scope, kq_value name) {
+static kq_object variable(kq_sandbox *box, const kq_scope *scope, kq_object name) {
     for (; scope; scope = scope->outer) {
-        const kq_value found = kq_values_get(run, &scope->variables, name);
+        const kq_object found = kq_objects_get(box, &scope->variables, name);
         if (found.kind != KQ_ABSENT) return found;
     }
     const kq_builtin *global = kq_builtin_find(kq_globals, name.text);
-    return global ? (kq_value){KQ_BUILTIN, .builtin = global} : kq_undefined(name.text);
+    return global ? (kq_object){KQ_BUILTIN, .builtin = global} : kq_undefined(name.text);
 }
 
-static kq_value capture(kq_run *run, kq_scope *scope, const kq_node *body) {
+static kq_object capture(kq_sandbox *box, kq_scope *scope, const kq_node *body) {
     kq_marked text = kq_marked_of("");
-    execute(run, scope, body, &text);
+    execute(box, scope, body, &text);
     return kq_text(text);
 }
 
-static kq_value call_macro(kq_run *run, kq_value macro, const kq_arguments *arguments) {
-    kq_scope *scope = inner_scope(run, macro.scope);
+static kq_object call_macro(kq_sandbox *box, kq_object macro, const kq_arguments *arguments) {
+    kq_scope *scope = inner_scope(box, macro.scope);
     size_t index = 0, used = 0;
     for (const kq_node *parameter = macro.macro->items; parameter; parameter = parameter->next, index++) {
-        kq_value value = index < arguments->positional.count ? arguments->positional.items[index]
-                                                             : kq_values_get(run, &arguments->named, parameter->value);
+        kq_object value = index < arguments->positional.count
+                              ? arguments->positional.items[index]
+                              : kq_objects_get(box, &arguments->named, parameter->value);
         if (value.kind != KQ_ABSENT) used++;
         else
-            value = parameter->subject ? evaluate(run, scope, parameter->subject) : kq_undefined(parameter->value.text);
-        kq_values_set(run, &scope->variables, parameter->value, value);
+            value = parameter->subject ? evaluate(box, scope, parameter->subject) : kq_undefined(parameter->value.text);
+        kq_objects_set(box, &scope->variables, parameter->value, value);
     }
     if (used != arguments->positional.count + arguments->named.count / 2)
-        kq_run_raise(run, "the macro '%.*s' does not take these arguments", KQ_SHOWN(macro.macro->value.text));
-    return capture(run, scope, macro.macro->body);
+        kq_sandbox_raise(box, "the macro '%.*s' does not take these arguments", KQ_SHOWN(macro.macro->value.text));
+    return capture(box, scope, macro.macro->body);
 }
 
-static kq_arguments evaluate_items(kq_run *run, kq_scope *scope, const kq_node *items) {
+static kq_arguments evaluate_items(kq_sandbox *box, kq_scope *scope, const kq_node *items) {
     kq_arguments arguments = {0};
     for (const kq_node *item = items; item; item = item->next) {
-        if (item->kind != KQ_NODE_NAMED) kq_values_push(run, &arguments.positional, evaluate(run, scope, item));
-        else kq_values_set(run, &arguments.named, item->value, evaluate(run, scope, item->subject));
+        if (item->kind != KQ_NODE_NAMED) kq_objects_push(box, &arguments.positional, evaluate(box, scope, item));
+        else kq_objects_set(box, &arguments.named, item->value, evaluate(box, scope, item->subject));
     }
     return arguments;
 }
 
-static kq_value build_collection(kq_run *run, kq_value shape, kq_values items) {
-    const kq_value collection = kq_collection(run, shape.kind, shape.flavour);
+static kq_object build_collection(kq_sandbox *box, kq_object shape, kq_objects items) {
+    const kq_object collection = kq_collection(box, shape.kind, shape.flavour);
     if (shape.kind == KQ_LIST) *collection.values = items;
     else
         for (size_t i = 0; i < items.count; i += 2)
-            kq_values_set(run, collection.values, items.items[i], items.items[i + 1]);
+            kq_objects_set(box, collection.values, items.items[i], items.items[i + 1]);
     return collection;
 }
 
-static kq_value call(kq_run *run, kq_value function, const kq_arguments *arguments) {
-    if (function.kind == KQ_MACRO) return call_macro(run, function, arguments);
+static kq_object call(kq_sandbox *box, kq_object function, const kq_arguments *arguments) {
+    if (function.kind == KQ_MACRO) return call_macro(box, function, arguments);
     if (function.kind == KQ_UNDEFINED)
-        kq_run_fail(run, KQ_ERROR_UNSUPPORTED, "'%.*s' is undefined, or not supported", KQ_SHOWN(function.text));
-    if (function.kind != KQ_BUILTIN) kq_value_refuse(run, function, "a function");
-    return kq_builtin_call(run, function.builtin, function.self ? *function.self : (kq_value){KQ_ABSENT}, arguments);
+        kq_sandbox_fail(box, KQ_ERROR_UNSUPPORTED, "'%.*s' is undefined, or not supported", KQ_SHOWN(function.text));
+    if (function.kind != KQ_BUILTIN) kq_object_refuse(box, function, "a function");
+    return kq_builtin_call(box, function.builtin, function.self ? *function.self : (kq_object){KQ_ABSENT}, arguments);
 }
 
 /* For the nodes that have items. */
-static kq_value apply(kq_run *run, kq_scope *scope, const kq_node *node, kq_value subject) {
+static kq_object apply(kq_sandbox *box, kq_scope *scope, const kq_node *node, kq_object subject) {
     const kq_node *only = node->kind == KQ_NODE_TEST && node->items && !node->items->next ? node->items : NULL;
-    kq_value operand; /* comparisons are frequent, and need no memory */
+    kq_object operand; /* comparisons are frequent, and need no memory */
     kq_arguments arguments = {{&operand, 1, 1}};
-    if (only && only->kind != KQ_NODE_NAMED) operand = evaluate(run, scope, only);
-    else arguments = evaluate_items(run, scope, node->items);
-    run->line = node->line;
+    if (only && only->kind != KQ_NODE_NAMED) operand = evaluate(box, scope, only);
+    else arguments = evaluate_items(box, scope, node->items);
+    box->line = node->line;
     switch (node->kind) {
-    case KQ_NODE_COLLECTION: return build_collection(run, node->value, arguments.positional);
-    case KQ_NODE_FILTER: return kq_apply_filter(run, node->value.text, subject, &arguments);
-    case KQ_NODE_TEST: return kq_apply_test(run, node->value.text, subject, &arguments);
-    default: return call(run, subject, &arguments);
+    case KQ_NODE_COLLECTION: return build_collection(box, node->value, arguments.positional);
+    case KQ_NODE_FILTER: return kq_apply_filter(box, node->value.text, subject, &arguments);
+    case KQ_NODE_TEST: return kq_apply_test(box, node->value.text, subject, &arguments);
+    default: return call(box, subject, &arguments);
     }
 }
 
-static kq_value filter_block(kq_run *run, kq_scope *scope, const kq_node *filters, kq_value block) {
+static kq_object filter_block(kq_sandbox *box, kq_scope *scope, const kq_node *filters, kq_object block) {
     if (!filters) return block;
-    kq_run_enter(run);
-    const kq_value filtered = apply(run, scope, filters, filter_block(run, scope, filters->subject, block));
-    kq_run_leave(run);
+    kq_sandbox_enter(box);
+    const kq_object filtered = apply(box, scope, filters, filter_block(box, scope, filters->subject, block));
+    kq_sandbox_leave(box);
     return filtered;
 }
 
-static kq_value slice(kq_run *run, kq_scope *scope, kq_value subject, const kq_node *bounds) {
-    const kq_value start = evaluate(run, scope, bounds), stop = evaluate(run, scope, bounds->next);
-    return kq_slice_of(run, subject, start, stop, evaluate(run, scope, bounds->next->next));
+static kq_object slice(kq_sandbox *box, kq_scope *scope, kq_object subject, const kq_node *bounds) {
+    const kq_object start = evaluate(box, scope, bounds), stop = evaluate(box, scope, bounds->next);
+    return kq_slice_of(box, subject, start, stop, evaluate(box, scope, bounds->next->next));
 }
 
-static kq_value evaluate_node(kq_run *run, kq_scope *scope, const kq_node *node) {
+static kq_object evaluate_node(kq_sandbox *box, kq_scope *scope, const kq_node *node) {
     if (node->kind == KQ_NODE_CONDITIONAL) {
-        const kq_node *chosen = kq_value_true(evaluate(run, scope, node->condition)) ? node->subject : node->otherwise;
-        return chosen ? evaluate(run, scope, chosen) : kq_undefined(kq_marked_of("an if without else"));
+        const kq_node *chosen = kq_object_true(evaluate(box, scope, node->condition)) ? node->subject : node->otherwise;
+        return chosen ? evaluate(box, scope, chosen) : kq_undefined(kq_marked_of("an if without else"));
     }
-    const kq_value subject = node->subject ? evaluate(run, scope, node->subject) : (kq_value){KQ_ABSENT};
-    run->line = node->line;
+    const kq_object subject = node->subject ? evaluate(box, scope, node->subject) : (kq_object){KQ_ABSENT};
+    box->line = node->line;
     switch (node->kind) {
     case KQ_NODE_LITERAL: return node->value;
-    case KQ_NODE_VARIABLE: return variable(run, scope, node->value);
-    case KQ_NODE_ATTRIBUTE: return kq_attribute_of(run, subject, node->value);
-    case KQ_NODE_ITEM: return kq_item_of(run, subject, evaluate(run, scope, node->operand));
-    case KQ_NODE_SLICE: return slice(run, scope, subject, node->items);
-    case KQ_NODE_NOT: return kq_boolean(!kq_value_true(subject));
-    case KQ_NODE_AND: return kq_value_true(subject) ? evaluate(run, scope, node->operand) : subject;
-    case KQ_NODE_OR: return kq_value_true(subject) ? subject : evaluate(run, scope, node->operand);
-    case KQ_NODE_OPERATOR: return kq_operate(run, subject, node->value.text, evaluate(run, scope, node->operand));
+    case KQ_NODE_VARIABLE: return variable(box, scope, node->value);
+    case KQ_NODE_ATTRIBUTE: return kq_attribute_of(box, subject, node->value);
+    case KQ_NODE_ITEM: return kq_item_of(box, subject, evaluate(box, scope, node->operand));
+    case KQ_NODE_SLICE: return slice(box, scope, subject, node->items);
+    case KQ_NODE_NOT: return kq_boolean(!kq_object_true(subject));
+    case KQ_NODE_AND: return kq_object_true(subject) ? evaluate(box, scope, node->operand) : subject;
+    case KQ_NODE_OR: return kq_object_true(subject) ? subject : evaluate(box, scope, node->operand);
+    case KQ_NODE_OPERATOR: return kq_operate(box, subject, node->value.text, evaluate(box, scope, node->operand));
     case KQ_NODE_CAPTURE:
-        return filter_block(run, scope, node->operand, capture(run, inner_scope(run, scope), node->body));
-    default: return apply(run, scope, node, subject);
+        return filter_block(box, scope, node->operand, capture(box, inner_scope(box, scope), node->body));
+    default: return apply(box, scope, node, subject);
     }
 }
 
-static kq_value evaluate(kq_run *run, kq_scope *scope, const kq_node *node) {
-    kq_run_enter(run);
-    const kq_value value = evaluate_node(run, scope, node);
-    kq_run_leave(run);
+static kq_object evaluate(kq_sandbox *box, kq_scope *scope, const kq_node *node) {
+    kq_sandbox_enter(box);
+    const kq_object value = evaluate_node(box, scope, node);
+    kq_sandbox_leave(box);
     return value;
 }
 
-static void assign(kq_run *run, kq_scope *scope, const kq_node *target, kq_value value) {
+static void assign(kq_sandbox *box, kq_scope *scope, const kq_node *target, kq_object value) {
     if (target->kind == KQ_NODE_VARIABLE) {
-        kq_values_set(run, &scope->variables, target->value, value);
+        kq_objects_set(box, &scope->variables, target->value, value);
     } else if (target->kind == KQ_NODE_ATTRIBUTE) {
-        const kq_value owner = evaluate(run, scope, target->subject);
-        if (owner.kind != KQ_NAMESPACE) kq_value_refuse(run, owner, "a namespace");
-        kq_values_set(run, owner.values, target->value, value);
+        const kq_object owner = evaluate(box, scope, target->subject);
+        if (owner.kind != KQ_NAMESPACE) kq_object_refuse(box, owner, "a namespace");
+        kq_objects_set(box, owner.values, target->value, value);
     } else {
-        const kq_values *parts = kq_value_items(run, value);
+        const kq_objects *parts = kq_object_items(box, value);
         size_t i = 0;
         for (target = target->items; target && i < parts->count; target = target->next)
-            assign(run, scope, target, parts->items[i++]);
-        if (target || i < parts->count) kq_run_raise(run, "the names do not match the %zu values", parts->count);
+            assign(box, scope, target, parts->items[i++]);
+        if (target || i < parts->count) kq_sandbox_raise(box, "the names do not match the %zu values", parts->count);
     }
 }
 
-static flow execute_for(kq_run *run, kq_scope *outer, const kq_node *node, kq_marked *out) {
-    kq_scope *scope = inner_scope(run, outer);
-    kq_values *items = kq_value_items(run, evaluate(run, outer, node->subject));
+static flow execute_for(kq_sandbox *box, kq_scope *outer, const kq_node *node, kq_marked *out) {
+    kq_scope *scope = inner_scope(box, outer);
+    kq_objects *items = kq_object_items(box, evaluate(box, outer, node->subject));
     if (node->condition) {
-        const kq_values all = *items;
-        items = kq_run_allocate(run, sizeof *items);
+        const kq_objects all = *items;
+        items = kq_sandbox_allocate(box, sizeof *items);
         for (size_t i = 0; i < all.count; i++) {
-            assign(run, scope, node->operand, all.items[i]);
-            if (kq_value_true(evaluate(run, scope, node->condition))) kq_values_push(run, items, all.items[i]);
+            assign(box, scope, node->operand, all.items[i]);
+            if (kq_object_true(evaluate(box, scope, node->condition))) kq_objects_push(box, items, all.items[i]);
         }
     }
     bool completed_a_pass = false;
     for (size_t i = 0; i < items->count; i++) {
         scope->variables.count = 0; /* no pass sees what another set */
-        kq_values_set(run, &scope->variables, kq_word("loop"), (kq_value){KQ_LOOP, .values = items, .index = i});
-        assign(run, scope, node->operand, items->items[i]);
-        const flow next = execute(run, scope, node->body, out);
+        kq_objects_set(box, &scope->variables, kq_word("loop"), (kq_object){KQ_LOOP, .values = items, .index = i});
+        assign(box, scope, node->operand, items->items[i]);
+        const flow next = execute(box, scope, node->body, out);
         if (next == BREAK) break;
         completed_a_pass |= next == GO_ON;
     }
     scope->variables.count = 0;
-    return completed_a_pass ? GO_ON : execute(run, scope, node->otherwise, out);
+    return completed_a_pass ? GO_ON : execute(box, scope, node->otherwise, out);
 }
 
-static flow execute_one(kq_run *run, kq_scope *scope, const kq_node *node, kq_marked *out) {
+static flow execute_one(kq_sandbox *box, kq_scope *scope, const kq_node *node, kq_marked *out) {
     switch (node->kind) {
     case KQ_NODE_IF:
-        return execute(run, scope, kq_value_true(evaluate(run, scope, node->condition)) ? node->body : node->otherwise,
+        return execute(box, scope, kq_object_true(evaluate(box, scope, node->condition)) ? node->body : node->otherwise,
                        out);
-    case KQ_NODE_FOR: return execute_for(run, scope, node, out);
+    case KQ_NODE_FOR: return execute_for(box, scope, node, out);
     case KQ_NODE_BREAK: return BREAK;
     case KQ_NODE_CONTINUE: return CONTINUE;
-    case KQ_NODE_SET: assign(run, scope, node->operand, evaluate(run, scope, node->subject)); break;
+    case KQ_NODE_SET: assign(box, scope, node->operand, evaluate(box, scope, node->subject)); break;
     case KQ_NODE_MACRO:
-        kq_values_set(run, &scope->variables, node->value, (kq_value){KQ_MACRO, .macro = node, .scope = scope});
+        kq_objects_set(box, &scope->variables, node->value, (kq_object){KQ_MACRO, .macro = node, .scope = scope});
         break;
-    default: kq_marked_append(run, out, kq_value_string(run, evaluate(run, scope, node->subject)));
+    default: kq_marked_append(box, out, kq_object_string(box, evaluate(box, scope, node->subject)));
     }
     return GO_ON;
 }
 
-static flow execute(kq_run *run, kq_scope *scope, const kq_node *statements, kq_marked *out) {
+static flow execute(kq_sandbox *box, kq_scope *scope, const kq_node *statements, kq_marked *out) {
     flow next = GO_ON;
-    kq_run_enter(run);
+    kq_sandbox_enter(box);
     for (const kq_node *node = statements; node && next == GO_ON; node = node->next) {
-        kq_run_spend(run, 1);
-        next = execute_one(run, scope, node, out);
+        kq_sandbox_spend(box, 1);
+        next = execute_one(box, scope, node, out);
     }
-    kq_run_leave(run);
+    kq_sandbox_leave(box);
     return next;
 }
 
-kq_marked kq_jinja_render(kq_run *run, const kq_node *statements, const kq_values *variables) {
+kq_marked kq_jinja_render(kq_sandbox *box, const kq_node *statements, const kq_objects *variables) {
     const kq_scope given = {*variables};
-    return capture(run, inner_scope(run, &given), statements).text;
+    return capture(box, inner_scope(box, &given), statements).text;
 }

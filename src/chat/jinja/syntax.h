@@ -1,7 +1,7 @@
 /* A template's syntax tree. Rendering never changes it. */
 #pragma once
 
-#include "chat/jinja/value.h"
+#include "chat/jinja/object.h"
 
 /* Each kind lists the fields that it uses. */
 typedef enum {
@@ -34,11 +34,11 @@ typedef enum {
 typedef struct kq_node {
     kq_node_kind kind;
     int line;
-    kq_value value;
+    kq_object value;
     const struct kq_node *subject, *operand, *condition, *items, *body, *otherwise;
     const struct kq_node *next; /* item or statement */
 } kq_node;
 
-/* The first statement, or NULL. The tree lives as long as the run. */
-const kq_node *kq_jinja_parse(kq_run *run, kq_marked source);
-kq_marked kq_jinja_render(kq_run *run, const kq_node *statements, const kq_values *variables);
+/* The first statement, or NULL. The tree lives as long as the sandbox. */
+const kq_node *kq_jinja_parse(kq_sandbox *box, kq_marked source);
+kq_marked kq_jinja_render(kq_sandbox *box, const kq_node *statements, const kq_objects *variables);

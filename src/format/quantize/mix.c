@@ -34,7 +34,7 @@ bool kq_mix_named(const char *name, kq_mix *mix) {
 }
 
 kq_status kq_mix_for_quantizing(const char *name, kq_mix *mix) {
-    if (kq_mix_named(name, mix) && kq_can_quantize(mix->base)) return KQ_OK;
+    if (kq_mix_named(name, mix) && kq_has_quantizer(mix->base)) return KQ_OK;
     return kq_fail(KQ_ERROR_ARGUMENT, "cannot quantize to %s; choose Q4_K_M, Q5_K_M, Q6_K, Q8_0, F16, BF16 or F32",
                    name);
 }

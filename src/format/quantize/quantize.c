@@ -255,7 +255,7 @@ static block_quantizer *quantizer_of(const kq_format *format) {
     return NULL;
 }
 
-bool kq_can_quantize(const kq_format *format) { return format->family == KQ_FAMILY_FLOAT || quantizer_of(format); }
+bool kq_has_quantizer(const kq_format *format) { return format->family == KQ_FAMILY_FLOAT || quantizer_of(format); }
 
 static bool round_floats(kq_element element, const float *floats, int64_t count, uint8_t *out) {
     bool finite = true;

@@ -3,7 +3,7 @@
 
 #include "format/format.h"
 
-bool kq_can_quantize(const kq_format *format);
+bool kq_has_quantizer(const kq_format *format);
 
 /* Quantizes any whole number of blocks. False if a weight is not finite, or too large for the format. */
 bool kq_quantize_row(const kq_format *format, const float *floats, int64_t weights, void *blocks);

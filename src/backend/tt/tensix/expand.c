@@ -2,7 +2,7 @@
  * its scales and then its mins, and whose codes are kq_pack_codes', perhaps standing for sixteen levels. IQ3_S has its
  * codes from codebook.c. */
 #include "backend/tt/tensix/routines.h"
-#include "format/registry.h"
+#include "format/host_codec.h"
 
 kq_tt_storage kq_tt_storage_of(const kq_format *format) {
     static const char *const names[] = {"Q4_0", "Q4_1", "Q5_0", "Q5_1",   "Q8_0",  "Q3_K",

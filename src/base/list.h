@@ -6,13 +6,13 @@
 #include "base/compiler.h"
 #include "base/error.h"
 
-#define KQ_LIST(type)       \
+#define KQ_LIST_OF(type)    \
     struct {                \
         type *items;        \
         size_t count, room; \
     }
 
-typedef KQ_LIST(kq_token) kq_token_list;
+typedef KQ_LIST_OF(kq_token) kq_token_list;
 
 /* Returns `items` as they were if they cannot grow. */
 static inline void *kq_list_grow(void *items, size_t *room, size_t needed, size_t item_size) {
