@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "backend/backend.h"
-#include "base/error.h"
+#include "base/range.h"
 #include "program/bind.h"
 
 /* The best first. "auto" never goes past the CPU. */
@@ -53,8 +53,7 @@ static kq_status open_best(int threads, kq_device **device) {
 
 kq_status kq_device_open(const char *name, int threads, kq_device **device) {
     *device = NULL;
-    if (threads < 0 || threads > MAX_THREADS)
-        return kq_fail(KQ_ERROR_ARGUMENT, "the thread count is %d, but must be from 0 to %d", threads, MAX_THREADS);
+    KQ_TRY(kq_check_range("the thread count", threads, 0, MAX_THREADS));
     if (!name || !strcmp(name, "auto")) return open_best(threads, device);
 
     const size_t length = strcspn(name, ":");

@@ -7,7 +7,8 @@
 /* Answers go before prompts, which take what room is left. */
 static int compare_turns(const void *first, const void *second) {
     const kq_job *a = &(*(kq_slot *const *)first)->job, *b = &(*(kq_slot *const *)second)->job;
-    if (!kq_answered(a) != !kq_answered(b)) return kq_answered(a) ? -1 : 1;
+    const bool a_answers = kq_answered(a) > 0, b_answers = kq_answered(b) > 0;
+    if (a_answers != b_answers) return a_answers ? -1 : 1;
     if (a->turn != b->turn) return a->turn < b->turn ? -1 : 1;
     return a->event.id < b->event.id ? -1 : 1;
 }

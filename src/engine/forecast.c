@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/range.h"
 #include "model/model.h"
 #include "program/admit.h"
 #include "program/operands.h"
@@ -19,11 +20,6 @@ enum {
     PLANNED_OUTPUTS = 32,     /* rows of logits, at a megabyte each for a large vocabulary */
     MAX_HEADROOM = 512 << 20, /* what a default context leaves free, for the driver and other programs */
 };
-
-static kq_status check_option(const char *name, int value, int most) {
-    if (value >= 0 && value <= most) return KQ_OK;
-    return kq_fail(KQ_ERROR_ARGUMENT, "the %s is %d, but must be from 1 to %d", name, value, most);
-}
 
 static kq_plan plan_at(kq_forecast *forecast, const kq_device *device, int context) {
     const kq_model_info *info = &forecast->info;
@@ -138,11 +134,11 @@ static kq_status build(const kq_file *file, const kq_device *device, bool specul
 
 kq_status kq_forecast_model(const kq_file *file, const kq_device *device, const kq_model_options *options,
                             kq_forecast *forecast) {
-    KQ_TRY(check_option("context", options->context, MAX_CONTEXT));
-    KQ_TRY(check_option("batch", options->batch, MAX_BATCH));
-    KQ_TRY(check_option("number of sequences", options->sequences, MAX_SEQUENCES));
+    KQ_TRY(kq_check_range("the context", options->context, 0, MAX_CONTEXT));
+    KQ_TRY(kq_check_range("the batch", options->batch, 0, MAX_BATCH));
+    KQ_TRY(kq_check_range("the number of sequences", options->sequences, 0, MAX_SEQUENCES));
     if (options->checkpoints != KQ_AUTOMATIC)
-        KQ_TRY(check_option("number of checkpoints", options->checkpoints, MAX_CHECKPOINTS));
+        KQ_TRY(kq_check_range("the number of checkpoints", options->checkpoints, 0, MAX_CHECKPOINTS));
     if (options->cache_bits && options->cache_bits != 8 && options->cache_bits != 16)
         return kq_fail(KQ_ERROR_ARGUMENT, "the cache has 8 or 16 bits, not %d", options->cache_bits);
     forecast->program.expand = options->expand;

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/range.h"
 #include "text/sampling.h"
 
 static kq_status prepare_mtp(kq_generator *generator) {
@@ -74,11 +75,6 @@ void kq_generator_free(kq_generator *generator) {
     free(generator);
 }
 
-static kq_status check_range(const char *name, int value, int most) {
-    if (value >= 0 && value <= most) return KQ_OK;
-    return kq_fail(KQ_ERROR_ARGUMENT, "%s must be from 0 to %d, not %d", name, most, value);
-}
-
 static kq_status check_request(const kq_generator *generator, const kq_request *request) {
     const kq_model_info *info = generator->info;
     if (request->count < 1 || !request->tokens) return kq_fail(KQ_ERROR_ARGUMENT, "the prompt is empty");
@@ -86,14 +82,15 @@ static kq_status check_request(const kq_generator *generator, const kq_request *
         return kq_fail(KQ_ERROR_CONTEXT, "the prompt has %d tokens, more than the context of %d", request->count,
                        info->context);
     KQ_TRY(kq_check_tokens(generator->model, request->tokens, request->count));
-    KQ_TRY(check_range("the number of boundaries", request->boundary_count, request->boundaries ? INT32_MAX : 0));
+    KQ_TRY(kq_check_range("the number of boundaries", request->boundary_count, 0, request->boundaries ? INT32_MAX : 0));
     for (int i = 0, before = 0; i < request->boundary_count; before = request->boundaries[i++])
         if (request->boundaries[i] < before || request->boundaries[i] > request->count)
             return kq_fail(KQ_ERROR_ARGUMENT, "the boundaries must ascend, and lie within the prompt");
-    KQ_TRY(check_range("the limit of new tokens", request->limit, INT32_MAX));
-    KQ_TRY(check_range("the number of top logprobs", request->top_logprobs,
-                       KQ_MIN(KQ_MAX_TOP_LOGPROBS, info->vocabulary)));
-    if (request->drafts != KQ_NO_DRAFTS) KQ_TRY(check_range("the number of drafts", request->drafts, KQ_MAX_DRAFTS));
+    KQ_TRY(kq_check_range("the limit of new tokens", request->limit, 0, INT32_MAX));
+    KQ_TRY(kq_check_range("the number of top logprobs", request->top_logprobs, 0,
+                          KQ_MIN(KQ_MAX_TOP_LOGPROBS, info->vocabulary)));
+    if (request->drafts != KQ_NO_DRAFTS)
+        KQ_TRY(kq_check_range("the number of drafts", request->drafts, 0, KQ_MAX_DRAFTS));
     if (request->imposed_drafts) KQ_TRY(kq_check_tokens(generator->model, request->imposed_drafts, request->limit));
     return kq_sampling_check(&request->sampling);
 }

@@ -54,7 +54,9 @@ struct kq_generator {
     const kq_tokenizer *tokenizer;
     bool recurrent;
     int active;
-    uint64_t last_id, uses, tokens_run; /* three clocks */
+    uint64_t last_id;
+    uint64_t uses;       /* of slots and checkpoints so far: the clock of `last_used` */
+    uint64_t tokens_run; /* the clock of `turn` */
 
     kq_slot *slots;
     kq_checkpoint *checkpoints;

@@ -83,8 +83,9 @@ static kq_status upload_constants(kq_model *model, const kq_model_options *optio
             progress.total += kq_row_bytes(constant->origin.format, constant->weight.columns) * constant->weight.rows *
                               constant->weight.experts;
     for (const kq_constant *constant = constants; constant; constant = constant->next) {
+        const bool resident = constant->size; /* a vector that only a derivation reads is not */
         if (!constant->is_vector) KQ_TRY(upload_weight(model->device, constant, &progress));
-        else if (constant->size) /* else only a derivation reads it */ KQ_TRY(upload_vector(model->device, constant));
+        else if (resident) KQ_TRY(upload_vector(model->device, constant));
         if (!constant->derive) kq_gguf_release(constant->origin.data, constant->origin.size);
     }
     return KQ_OK;

@@ -4,7 +4,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "base/error.h"
+#include "base/range.h"
 #include "program/bind.h"
 #include "program/upload.h"
 
@@ -50,12 +50,6 @@ kq_op kq_matrix_op(const kq_weight *weight, const kq_product_args *args, kq_matr
                               .input_per_slot = args->input_per_slot}};
 }
 
-static kq_status check_range(const char *name, int64_t value, int least, int most) {
-    if (value >= least && value <= most) return KQ_OK;
-    return kq_fail(KQ_ERROR_ARGUMENT, "a matrix's %s is %" PRId64 ", but must be from %d to %d", name, value, least,
-                   most);
-}
-
 static kq_status find_format(const kq_device *device, const kq_matrix_shape *shape, const kq_format **found) {
     const kq_format *format = *found = kq_format_find(shape->type);
     const kq_type *type = kq_type_find(shape->type);
@@ -89,11 +83,11 @@ static size_t plan_workspace(const kq_matrix *matrix) {
 
 kq_status kq_matrix_plan(kq_device *device, const kq_matrix_shape *shape, kq_matrix *matrix) {
     if (!device || !shape) return kq_fail(KQ_ERROR_ARGUMENT, "a matrix needs a device and a shape");
-    KQ_TRY(check_range("column count", shape->columns, 1, MOST_COLUMNS));
-    KQ_TRY(check_range("row count", shape->rows, 1, MOST_ROWS));
-    KQ_TRY(check_range("expert count", shape->experts, 0, MOST_EXPERTS));
-    KQ_TRY(check_range("max_tokens", shape->max_tokens, 0, MOST_TOKENS));
-    KQ_TRY(check_range("max_slots", shape->max_slots, 0, KQ_MAX_SLOTS));
+    KQ_TRY(kq_check_range("a matrix's column count", shape->columns, 1, MOST_COLUMNS));
+    KQ_TRY(kq_check_range("a matrix's row count", shape->rows, 1, MOST_ROWS));
+    KQ_TRY(kq_check_range("a matrix's expert count", shape->experts, 0, MOST_EXPERTS));
+    KQ_TRY(kq_check_range("a matrix's max_tokens", shape->max_tokens, 0, MOST_TOKENS));
+    KQ_TRY(kq_check_range("a matrix's max_slots", shape->max_slots, 0, KQ_MAX_SLOTS));
     const kq_format *format;
     KQ_TRY(find_format(device, shape, &format));
 

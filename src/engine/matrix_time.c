@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/median.h"
 #include "base/random.h"
 #include "engine/matrix.h"
 #include "program/upload.h"
@@ -74,15 +75,18 @@ static void lay_out(timing *timed) {
         kq_carve(&memory->pieces, device->backend->workspace_bytes(device, &op, &timed->schedule.limits));
 }
 
+static bool has_expert(const int32_t *ids, int count, int32_t id) {
+    for (int i = 0; i < count; i++)
+        if (ids[i] == id) return true;
+    return false;
+}
+
 /* Each token takes distinct experts, uniformly. */
 static void route(timing *timed, int32_t *ids) {
     for (int token = 0; token < timed->tokens; token++, ids += timed->slots)
-        for (int slot = 0; slot < timed->slots;) {
-            ids[slot] = (int32_t)(kq_random(&timed->random) % timed->matrix.weight.experts);
-            int same = 0;
-            while (ids[same] != ids[slot]) same++;
-            slot += same == slot;
-        }
+        for (int slot = 0; slot < timed->slots; slot++) do
+                ids[slot] = (int32_t)(kq_random(&timed->random) % timed->matrix.weight.experts);
+            while (has_expert(ids, slot, ids[slot]));
 }
 
 static kq_status fill(timing *timed) {
@@ -122,10 +126,6 @@ static kq_status fill(timing *timed) {
     return timed->slots ? device->backend->write(device, timed->ids, timed->scratch, id_bytes(timed)) : KQ_OK;
 }
 
-static int by_size(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static kq_status time_passes(timing *timed, double *seconds) {
     kq_device *device = timed->matrix.device;
     const int sequences = timed->schedule.limits.sequences, length = timed->tokens / sequences;
@@ -146,8 +146,7 @@ static kq_status time_passes(timing *timed, double *seconds) {
         KQ_TRY(device->backend->read(device, &(float){0}, timed->output, sizeof(float)));
         passes[count] = kq_seconds_now() - start;
     }
-    qsort(passes, count, sizeof *passes, by_size);
-    *seconds = (passes[count / 2] + passes[(count - 1) / 2]) / 2 / (double)timed->op_count;
+    *seconds = kq_median(passes, (size_t)count) / (double)timed->op_count;
     return KQ_OK;
 }
 

@@ -33,7 +33,8 @@ static kq_checkpoint *find_checkpoint(const kq_generator *generator, const kq_to
     return best;
 }
 
-static int slot_of(const kq_generator *generator, const kq_checkpoint *checkpoint) {
+/* A recurrent op keeps the checkpoints in further slots, after those of the sequences. */
+static int memory_slot_of(const kq_generator *generator, const kq_checkpoint *checkpoint) {
     return generator->info->sequences + (int)(checkpoint - generator->checkpoints);
 }
 
@@ -61,7 +62,7 @@ static kq_status restore(kq_generator *generator, kq_slot *slot, offer source, c
     if (source.checkpoint) source.checkpoint->last_used = ++generator->uses;
     KQ_TRY(kq_copy_slot(generator->model, KQ_OP_ATTENTION, sequence->slot, from));
     KQ_TRY(kq_copy_slot(generator->model, KQ_OP_DELTA, sequence->slot,
-                        source.checkpoint ? slot_of(generator, source.checkpoint) : from));
+                        source.checkpoint ? memory_slot_of(generator, source.checkpoint) : from));
     memcpy(sequence->tokens, tokens, (size_t)source.length * sizeof *tokens);
     sequence->length = source.length;
     slot->mtp_end = source.slot->mtp_end;
@@ -130,7 +131,7 @@ kq_status kq_save_checkpoint(kq_generator *generator, kq_slot *slot) {
     for (kq_checkpoint *saved = oldest; saved < generator->checkpoints + generator->info->checkpoints; saved++)
         if (saved->last_used < oldest->last_used) oldest = saved;
     oldest->length = 0;
-    KQ_TRY(kq_copy_slot(generator->model, KQ_OP_DELTA, slot_of(generator, oldest), slot->sequence->slot));
+    KQ_TRY(kq_copy_slot(generator->model, KQ_OP_DELTA, memory_slot_of(generator, oldest), slot->sequence->slot));
     memcpy(oldest->tokens, slot->text, (size_t)length * sizeof *slot->text);
     *oldest = (kq_checkpoint){oldest->tokens, length, ++generator->uses};
     return KQ_OK;

@@ -31,8 +31,12 @@ kq_status kq_check_feeds(const kq_model *model, const kq_feed *feeds, int count)
         return kq_fail(KQ_ERROR_ARGUMENT, "a step was given no array of %d feeds", count);
     kq_status status = KQ_OK;
     int checked = 0;
-    while (checked < count && !(status = check_feed(model, &feeds[checked]))) feeds[checked++].sequence->is_fed = true;
-    while (checked) feeds[--checked].sequence->is_fed = false;
+    for (; checked < count; checked++) {
+        status = check_feed(model, &feeds[checked]);
+        if (status) break;
+        feeds[checked].sequence->is_fed = true;
+    }
+    for (int i = 0; i < checked; i++) feeds[i].sequence->is_fed = false;
     return status;
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/median.h"
 #include "engine/engine.h"
 #include "program/bind.h"
 #include "program/operands.h"
@@ -92,10 +93,6 @@ static kq_status time_steps(kq_model *model, const kq_batch *batch, int repetiti
     return KQ_OK;
 }
 
-static int compare_seconds(const void *a, const void *b) {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
 static kq_status measure(kq_model *model, const kq_batch *batch, int repetitions, kq_op_time *times) {
     const kq_schedule *schedule = &model->schedules[KQ_STAGE_MODEL];
     const size_t ops = (size_t)schedule->op_count, count = (size_t)repetitions;
@@ -105,9 +102,8 @@ static kq_status measure(kq_model *model, const kq_batch *batch, int repetitions
     const kq_status status = time_steps(model, batch, repetitions, seconds);
     for (size_t op = 0; op < ops; op++) {
         for (size_t i = 0; i < count; i++) samples[i] = seconds[i * ops + op];
-        qsort(samples, count, sizeof *samples, compare_seconds);
         times[op] = describe(&schedule->ops[op], batch);
-        times[op].seconds = samples[count / 2];
+        times[op].seconds = kq_median(samples, count);
     }
     free(seconds);
     return status;

@@ -3,7 +3,10 @@
 #include <string.h>
 
 #include "base/random.h"
+#include "format/element.h"
 #include "format/host_codec.h"
+
+#define ROOT_OF_THREE 1.73205081f /* the bound of a uniform distribution whose root mean square is 1 */
 
 static uint8_t clamp_byte(int value, int low, int high) { return (uint8_t)KQ_MIN(KQ_MAX(value, low), high); }
 
@@ -31,12 +34,8 @@ static void random_bytes(uint8_t *bytes, size_t size, uint64_t *state) {
 }
 
 static void random_floats(kq_element element, uint8_t *bytes, int64_t count, float rms, uint64_t *state) {
-    for (int64_t i = 0; i < count; i++) {
-        const float x = kq_random_signed(state) * 1.73205081f * rms;
-        const uint16_t half = element == KQ_F16 ? kq_to_f16(x) : kq_to_bf16(x);
-        if (element == KQ_F32) memcpy(bytes + 4 * i, &x, 4);
-        else memcpy(bytes + 2 * i, &half, 2);
-    }
+    for (size_t i = 0; i < (size_t)count; i++)
+        kq_store_element(element, bytes, i, kq_random_signed(state) * ROOT_OF_THREE * rms);
 }
 
 /* The dmin that centres the weights at d = 1, and their root mean square then. */

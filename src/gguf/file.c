@@ -55,23 +55,29 @@ static bool follow_link(char path[PATH_MAX]) {
     return (size_t)snprintf(path + kept, PATH_MAX - kept, "%s", target) < PATH_MAX - kept;
 }
 
-/* The other shards lie beside some link on the way to the file: in Hugging Face's cache, not beside the file itself. */
+static bool is_named_as_shard(const char *path, split place) {
+    char suffix[SUFFIX_SIZE + 1] = "-00000-of-00000.gguf";
+    name_shard(suffix, place.number, place.count);
+    return strlen(path) >= SUFFIX_SIZE && !strcmp(path + strlen(path) - SUFFIX_SIZE, suffix);
+}
+
+static bool has_sibling(const char path[PATH_MAX], split place) {
+    char sibling[PATH_MAX];
+    memcpy(sibling, path, sizeof sibling);
+    name_shard(sibling, place.number ? 0 : 1, place.count);
+    return !access(sibling, F_OK);
+}
+
+/* The other shards lie beside some link on the way to the file: in Hugging Face's cache, not beside the file itself.
+ * With none beside any, it takes the first that has a shard's name, so that the caller can name what is missing. */
 static kq_status find_set(const char *path, split place, char found[PATH_MAX]) {
     char link[PATH_MAX];
     snprintf(link, sizeof link, "%s", path);
     found[0] = 0;
     for (int depth = 0; depth < MAX_LINKS; depth++) {
-        char sibling[PATH_MAX];
-        memcpy(sibling, link, sizeof link);
-        if (strlen(link) >= SUFFIX_SIZE) {
-            name_shard(sibling, place.number, place.count);
-            const bool named_as_shard = !strcmp(sibling, link);
-            name_shard(sibling, !place.number, place.count);
-            const bool accompanied = named_as_shard && !access(sibling, F_OK);
-            if (accompanied || (named_as_shard && !found[0])) memcpy(found, link, sizeof link);
-            if (accompanied) break;
-        }
-        if (!follow_link(link)) break;
+        const bool fits = is_named_as_shard(link, place), accompanied = fits && has_sibling(link, place);
+        if (accompanied || (fits && !found[0])) memcpy(found, link, sizeof link);
+        if (accompanied || !follow_link(link)) break;
     }
     if (found[0]) return KQ_OK;
     return kq_fail(KQ_ERROR_IO,

@@ -10,14 +10,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/compiler.h"
-#include "base/error.h"
+#include "base/list.h"
 #include "gguf/shard.h"
 
 /* The values or the tensor descriptions, as they will stand in the header. */
 typedef struct {
-    uint8_t *bytes;
-    size_t size, room;
+    KQ_LIST_OF(uint8_t) bytes;
     uint64_t entries;
 } section;
 
@@ -42,8 +40,8 @@ void kq_gguf_writer_free(kq_gguf_writer *writer) {
     if (!writer) return;
     if (writer->owns_partial) unlink(writer->partial_path);
     if (writer->descriptor >= 0) close(writer->descriptor);
-    free(writer->values.bytes);
-    free(writer->tensors.bytes);
+    free(writer->values.bytes.items);
+    free(writer->tensors.bytes.items);
     free(writer->path);
     free(writer->partial_path);
     free(writer);
@@ -51,17 +49,10 @@ void kq_gguf_writer_free(kq_gguf_writer *writer) {
 
 static void append(kq_gguf_writer *writer, section *to, const void *bytes, size_t size) {
     if (writer->declared != KQ_OK || !size) return;
-    if (size > to->room - to->size) {
-        uint8_t *grown = realloc(to->bytes, 2 * (to->size + size));
-        if (!grown) {
-            writer->declared = kq_out_of_memory();
-            return;
-        }
-        to->bytes = grown;
-        to->room = 2 * (to->size + size);
-    }
-    memcpy(to->bytes + to->size, bytes, size);
-    to->size += size;
+    writer->declared = kq_list_reserve(&to->bytes, size);
+    if (writer->declared != KQ_OK) return;
+    memcpy(to->bytes.items + to->bytes.count, bytes, size);
+    to->bytes.count += size;
 }
 
 static void append_u32(kq_gguf_writer *writer, section *to, uint32_t word) { append(writer, to, &word, sizeof word); }
@@ -166,11 +157,11 @@ kq_status kq_gguf_begin(kq_gguf_writer *writer, const char *path) {
     KQ_TRY(claim_partial(writer));
 
     const section *values = &writer->values, *tensors = &writer->tensors;
-    const size_t tensors_start = sizeof(kq_gguf_head) + values->size;
-    writer->data_start = KQ_ROUND_UP(tensors_start + tensors->size, KQ_GGUF_DEFAULT_ALIGNMENT);
+    const size_t tensors_start = sizeof(kq_gguf_head) + values->bytes.count;
+    writer->data_start = KQ_ROUND_UP(tensors_start + tensors->bytes.count, KQ_GGUF_DEFAULT_ALIGNMENT);
     if (ftruncate(writer->descriptor, (off_t)(writer->data_start + writer->data_size))) return cannot_write(writer);
-    KQ_TRY(write_at(writer, sizeof(kq_gguf_head), values->bytes, values->size));
-    return write_at(writer, tensors_start, tensors->bytes, tensors->size);
+    KQ_TRY(write_at(writer, sizeof(kq_gguf_head), values->bytes.items, values->bytes.count));
+    return write_at(writer, tensors_start, tensors->bytes.items, tensors->bytes.count);
 }
 
 kq_status kq_gguf_write(kq_gguf_writer *writer, uint64_t offset, const void *bytes, size_t size) {

@@ -28,7 +28,8 @@ static void bind_constants(kq_program *program, const kq_device *device) {
 /* Lists the refused tensors from `first` on that have its type. */
 static void explain_type(FILE *message, const kq_program *program, const kq_constant *first) {
     const kq_type *type = kq_type_find(first->origin.type);
-    type ? fprintf(message, "\n  %s:", type->name) : fprintf(message, "\n  type %u:", first->origin.type);
+    if (type) fprintf(message, "\n  %s:", type->name);
+    else fprintf(message, "\n  type %u:", first->origin.type);
     for (const kq_constant *constant = first; constant; constant = constant->next)
         if (constant->refused && constant->origin.type == first->origin.type &&
             constant == kq_program_find(program, kq_constant_name(constant)))

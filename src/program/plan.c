@@ -97,8 +97,10 @@ static void place_views(const kq_op *op) {
 }
 
 void kq_plan_place(kq_program *program, const kq_plan *plan, uint8_t *base, kq_schedule schedules[KQ_STAGES]) {
-    for (kq_constant *constant = program->constants; constant; constant = constant->next)
-        *(constant->is_vector ? &constant->vector.data : &constant->weight.data) = base + constant->offset;
+    for (kq_constant *constant = program->constants; constant; constant = constant->next) {
+        if (constant->is_vector) constant->vector.data = base + constant->offset;
+        else constant->weight.data = base + constant->offset;
+    }
     uint8_t *next = base + plan->constants;
     for (kq_op *op = program->ops; op < program->ops + program->op_count; op++) {
         op->memory = op->memory_stride ? next : NULL;

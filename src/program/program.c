@@ -15,10 +15,11 @@ static const kq_constant placeholder_weight = {.weight = {"", NULL, 1, 1, 1}};
 static const kq_constant placeholder_vector = {.vector = {"", 1}, .is_vector = true};
 static const kq_buffer placeholder_value = {.value = {1, 1}};
 
-static void leave(void *constant) { (void)constant; }
+/* The tree does not own its constants. */
+static void keep_constant(void *constant) { (void)constant; }
 
 void kq_program_clear(kq_program *program) {
-    tdestroy(program->tensors, leave);
+    tdestroy(program->tensors, keep_constant);
     for (allocation *next, *kept = program->allocations; kept; kept = next) {
         next = kept->next;
         free(kept);
@@ -52,7 +53,8 @@ const kq_constant *kq_program_find(const kq_program *program, const char *name) 
 static kq_constant *add_constant(kq_program *program, kq_constant contents) {
     kq_constant *constant = kq_program_keep(program, &contents, sizeof contents);
     if (!constant) return NULL;
-    *(program->last_constant ? &program->last_constant->next : &program->constants) = constant;
+    if (program->last_constant) program->last_constant->next = constant;
+    else program->constants = constant;
     program->last_constant = constant;
     if (constant->derive) return constant;
 
@@ -105,7 +107,8 @@ const kq_value *kq_program_value(kq_program *program, int width, int rows) {
     };
     kq_buffer *buffer = kq_program_keep(program, &contents, sizeof contents);
     if (!buffer) return &placeholder_value.value;
-    *(program->last_buffer ? &program->last_buffer->next : &program->buffers) = buffer;
+    if (program->last_buffer) program->last_buffer->next = buffer;
+    else program->buffers = buffer;
     program->last_buffer = buffer;
     return &buffer->value;
 }
@@ -126,8 +129,10 @@ void kq_program_add(kq_program *program, kq_op op) {
         kq_buffer_of(*value)->last_op = program->op_count;
     for (const kq_value *const *value = operands.outputs; *value; value++)
         kq_buffer_of(*value)->last_op = program->op_count;
-    for (const kq_weight *const *weight = operands.weights; *weight; weight++)
-        *(op.kind == KQ_OP_EMBED ? &kq_constant_of(*weight)->embedded : &kq_constant_of(*weight)->multiplied) = true;
+    for (const kq_weight *const *weight = operands.weights; *weight; weight++) {
+        if (op.kind == KQ_OP_EMBED) kq_constant_of(*weight)->embedded = true;
+        else kq_constant_of(*weight)->multiplied = true;
+    }
     program->ops[program->op_count++] = op;
 }
 

@@ -1,11 +1,10 @@
 /* Extreme activations and weights. */
 #include "selftest/extremes.h"
 
-#include <string.h>
-
 #include "base/half.h"
 #include "base/random.h"
 #include "format/activation.h"
+#include "format/element.h"
 
 static float power_of_two(int exponent) { return kq_float_of((uint32_t)(exponent + 127) << 23); }
 
@@ -40,9 +39,7 @@ void kq_extreme_row(kq_row_kind kind, float *row, int width, uint64_t *random) {
 static void extreme_floats(kq_element element, uint8_t *row, int columns, float size, uint64_t *random) {
     for (size_t i = 0; i < (size_t)columns; i++) {
         const float x = size * kq_random_signed(random);
-        const uint16_t half = element == KQ_F16 ? kq_to_f16(KQ_MAX(KQ_MIN(x, 65504), -65504)) : kq_to_bf16(x);
-        if (element == KQ_F32) memcpy(row + i * sizeof x, &x, sizeof x);
-        else memcpy(row + i * sizeof half, &half, sizeof half);
+        kq_store_element(element, row, i, element == KQ_F16 ? KQ_MAX(KQ_MIN(x, 65504), -65504) : x);
     }
 }
 

@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "base/half.h"
 #include "base/random.h"
+#include "format/element.h"
 
 static void *host_buffer(kq_rig *rig, size_t size) {
     void *data = malloc(size);
@@ -136,14 +136,8 @@ kq_status kq_rig_mount(kq_rig *rig, kq_device *device, kq_limits limits) {
 }
 
 static void fill_row(kq_port *port, size_t row, const float *from) {
-    const size_t first = row * port->value.stride;
-    if (port->element == KQ_F32) {
-        memcpy(port->image + first, from, port->width * sizeof *from);
-        return;
-    }
-    uint16_t *halves = (uint16_t *)port->image + first;
     for (int i = 0; i < port->width; i++)
-        halves[i] = port->element == KQ_F16 ? kq_to_f16(from[i]) : kq_to_bf16(from[i]);
+        kq_store_element(port->element, port->image, row * port->value.stride + i, from[i]);
 }
 
 static kq_status write_port(kq_rig *rig, kq_port *port, int tokens, const int *sources) {

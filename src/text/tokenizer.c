@@ -27,8 +27,7 @@ static kq_status read_token(const kq_file *file, const char *key, const kq_token
 
 static kq_token control_named(const kq_tokenizer *tokenizer, const char *name) {
     size_t offset;
-    const kq_token token =
-        kq_added_tokens_find(&tokenizer->added, (kq_string){name, __builtin_strlen(name)}, true, &offset);
+    const kq_token token = kq_added_tokens_find(&tokenizer->added, (kq_string){name, strlen(name)}, true, &offset);
     const bool found =
         kq_token_is_control(tokenizer, token) && kq_string_is(kq_vocabulary_bytes(&tokenizer->vocabulary, token), name);
     return found ? token : KQ_NO_TOKEN;

@@ -75,7 +75,8 @@ kq_status kq_tt_write_routines(kq_tt_routines *routines) {
     routines->common.recall = kq_tt_write_routine(&as, write_recall);
     routines->common.update = kq_tt_write_routine(&as, write_update);
     routines->common.fold = kq_tt_write_routine(&as, write_fold);
-    for (size_t i = 0; kq_format_at(i) && !(as.failed |= i == KQ_TT_MAX_FORMATS); i++)
+    as.failed |= kq_format_at(KQ_TT_MAX_FORMATS) != NULL;
+    for (size_t i = 0; kq_format_at(i) && !as.failed; i++)
         if (kq_format_at(i)->family != KQ_FAMILY_FLOAT) write_format(&as, kq_format_at(i), &routines->formats[i]);
     routines->bytes = as.count * sizeof *as.words;
     return as.failed ? kq_fail(KQ_ERROR_DEVICE, "this build's formats exceed the limits of the Tensix routines")
