@@ -1,4 +1,4 @@
-/* What a rendered prompt tells the reader of its reply. */
+/* What the parts of a chat share: the template, and what a rendered prompt tells the reader of its reply. */
 #pragma once
 
 #include "chat/jinja/object.h"
@@ -15,6 +15,19 @@ typedef enum {
     KQ_CALLS_JSON, /* <tool_call>{"name": NAME, "arguments": {...}}</tool_call> */
     KQ_CALLS_BARE, /* {"name": NAME, "parameters": {...}} as the whole reply */
 } kq_call_form;
+
+struct kq_chat {
+    const kq_tokenizer *tokenizer;
+    kq_sandbox box; /* holds the source and the tree */
+    kq_marked source;
+    const struct kq_node *statements;
+    kq_marked start_token, end_token;
+    kq_call_form form;
+    bool takes_late_system;
+};
+
+/* Adds the variables that transformers gives every template, and renders it. */
+kq_marked kq_apply_template(kq_sandbox *box, const kq_chat *chat, kq_object variables);
 
 typedef struct {
     kq_prompt public;

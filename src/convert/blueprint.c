@@ -36,111 +36,111 @@ static void vector(listing *list, const char *stem, int64_t size) { stack(list, 
     (matrix(list, stem ".weight", role, columns, rows), (biased) ? vector(list, stem ".bias", rows) : (void)0)
 
 static void list_attention(listing *list) {
-    const kq_blueprint *m = list->model;
-    const int64_t inner = (int64_t)m->heads * m->head_size, keys = (int64_t)m->kv_heads * m->head_size;
-    const int64_t queries = m->key_heads ? 2 * inner : inner;
-    if (m->fused_qkv) {
-        PROJECTION(list, "attn_qkv", KQ_MIX_VALUE, m->width, queries + 2 * keys, m->qkv_bias);
+    const kq_blueprint *model = list->model;
+    const int64_t inner = (int64_t)model->heads * model->head_size, keys = (int64_t)model->kv_heads * model->head_size;
+    const int64_t queries = model->key_heads ? 2 * inner : inner;
+    if (model->fused_qkv) {
+        PROJECTION(list, "attn_qkv", KQ_MIX_VALUE, model->width, queries + 2 * keys, model->qkv_bias);
     } else {
-        PROJECTION(list, "attn_q", KQ_MIX_PLAIN, m->width, queries, m->qkv_bias);
-        PROJECTION(list, "attn_k", KQ_MIX_PLAIN, m->width, keys, m->qkv_bias);
-        PROJECTION(list, "attn_v", KQ_MIX_VALUE, m->width, keys, m->qkv_bias);
+        PROJECTION(list, "attn_q", KQ_MIX_PLAIN, model->width, queries, model->qkv_bias);
+        PROJECTION(list, "attn_k", KQ_MIX_PLAIN, model->width, keys, model->qkv_bias);
+        PROJECTION(list, "attn_v", KQ_MIX_VALUE, model->width, keys, model->qkv_bias);
     }
-    if (m->head_norms) {
-        vector(list, "attn_q_norm.weight", m->head_size);
-        vector(list, "attn_k_norm.weight", m->head_size);
+    if (model->head_norms) {
+        vector(list, "attn_q_norm.weight", model->head_size);
+        vector(list, "attn_k_norm.weight", model->head_size);
     }
-    PROJECTION(list, "attn_output", KQ_MIX_PLAIN, inner, m->width, m->output_bias);
+    PROJECTION(list, "attn_output", KQ_MIX_PLAIN, inner, model->width, model->output_bias);
 }
 
 static void list_delta_net(listing *list) {
-    const kq_blueprint *m = list->model;
-    const int64_t values = (int64_t)m->value_heads * m->state_size;
-    const int64_t channels = values + 2 * (int64_t)m->key_heads * m->state_size;
-    matrix(list, "attn_qkv.weight", KQ_MIX_VALUE, m->width, channels);
-    matrix(list, "attn_gate.weight", KQ_MIX_PLAIN, m->width, values);
-    matrix(list, "ssm_alpha.weight", KQ_MIX_PLAIN, m->width, m->value_heads);
-    matrix(list, "ssm_beta.weight", KQ_MIX_PLAIN, m->width, m->value_heads);
-    matrix(list, "ssm_conv1d.weight", KQ_MIX_EXACT, m->conv_kernel, channels);
-    vector(list, "ssm_a", m->value_heads);
-    vector(list, "ssm_dt.bias", m->value_heads);
-    vector(list, "ssm_norm.weight", m->state_size);
-    matrix(list, "ssm_out.weight", KQ_MIX_PLAIN, values, m->width);
+    const kq_blueprint *model = list->model;
+    const int64_t values = (int64_t)model->value_heads * model->state_size;
+    const int64_t channels = values + 2 * (int64_t)model->key_heads * model->state_size;
+    matrix(list, "attn_qkv.weight", KQ_MIX_VALUE, model->width, channels);
+    matrix(list, "attn_gate.weight", KQ_MIX_PLAIN, model->width, values);
+    matrix(list, "ssm_alpha.weight", KQ_MIX_PLAIN, model->width, model->value_heads);
+    matrix(list, "ssm_beta.weight", KQ_MIX_PLAIN, model->width, model->value_heads);
+    matrix(list, "ssm_conv1d.weight", KQ_MIX_EXACT, model->conv_kernel, channels);
+    vector(list, "ssm_a", model->value_heads);
+    vector(list, "ssm_dt.bias", model->value_heads);
+    vector(list, "ssm_norm.weight", model->state_size);
+    matrix(list, "ssm_out.weight", KQ_MIX_PLAIN, values, model->width);
 }
 
 static void list_experts(listing *list) {
-    const kq_blueprint *m = list->model;
-    matrix(list, "ffn_gate_inp.weight", KQ_MIX_EXACT, m->width, m->experts);
-    if (m->fused_gate_up) {
-        stack(list, "ffn_gate_up_exps.weight", KQ_MIX_PLAIN, m->width, 2 * (int64_t)m->expert_ffn, m->experts);
+    const kq_blueprint *model = list->model;
+    matrix(list, "ffn_gate_inp.weight", KQ_MIX_EXACT, model->width, model->experts);
+    if (model->fused_gate_up) {
+        stack(list, "ffn_gate_up_exps.weight", KQ_MIX_PLAIN, model->width, 2 * (int64_t)model->expert_ffn,
+              model->experts);
     } else {
-        stack(list, "ffn_gate_exps.weight", KQ_MIX_PLAIN, m->width, m->expert_ffn, m->experts);
-        stack(list, "ffn_up_exps.weight", KQ_MIX_PLAIN, m->width, m->expert_ffn, m->experts);
+        stack(list, "ffn_gate_exps.weight", KQ_MIX_PLAIN, model->width, model->expert_ffn, model->experts);
+        stack(list, "ffn_up_exps.weight", KQ_MIX_PLAIN, model->width, model->expert_ffn, model->experts);
     }
-    stack(list, "ffn_down_exps.weight", KQ_MIX_DOWN, m->expert_ffn, m->width, m->experts);
-    if (!m->shared_ffn) return;
-    vector(list, "ffn_gate_inp_shexp.weight", m->width);
-    matrix(list, "ffn_gate_shexp.weight", KQ_MIX_PLAIN, m->width, m->shared_ffn);
-    matrix(list, "ffn_up_shexp.weight", KQ_MIX_PLAIN, m->width, m->shared_ffn);
-    matrix(list, "ffn_down_shexp.weight", KQ_MIX_DOWN, m->shared_ffn, m->width);
+    stack(list, "ffn_down_exps.weight", KQ_MIX_DOWN, model->expert_ffn, model->width, model->experts);
+    if (!model->shared_ffn) return;
+    vector(list, "ffn_gate_inp_shexp.weight", model->width);
+    matrix(list, "ffn_gate_shexp.weight", KQ_MIX_PLAIN, model->width, model->shared_ffn);
+    matrix(list, "ffn_up_shexp.weight", KQ_MIX_PLAIN, model->width, model->shared_ffn);
+    matrix(list, "ffn_down_shexp.weight", KQ_MIX_DOWN, model->shared_ffn, model->width);
 }
 
 static void list_layer(listing *list) {
-    const kq_blueprint *m = list->model;
-    const bool is_mtp = list->layer == m->layers;
-    vector(list, "attn_norm.weight", m->width);
-    if (m->key_heads && !is_mtp && (list->layer + 1) % m->attention_interval) list_delta_net(list);
+    const kq_blueprint *model = list->model;
+    const bool is_mtp = list->layer == model->layers;
+    vector(list, "attn_norm.weight", model->width);
+    if (model->key_heads && !is_mtp && (list->layer + 1) % model->attention_interval) list_delta_net(list);
     else list_attention(list);
-    vector(list, m->key_heads ? "post_attention_norm.weight" : "ffn_norm.weight", m->width);
-    if (m->experts) {
+    vector(list, model->key_heads ? "post_attention_norm.weight" : "ffn_norm.weight", model->width);
+    if (model->experts) {
         list_experts(list);
     } else {
-        PROJECTION(list, "ffn_gate", KQ_MIX_PLAIN, m->width, m->ffn, m->ffn_bias);
-        PROJECTION(list, "ffn_up", KQ_MIX_PLAIN, m->width, m->ffn, m->ffn_bias);
-        PROJECTION(list, "ffn_down", KQ_MIX_DOWN, m->ffn, m->width, m->ffn_bias);
+        PROJECTION(list, "ffn_gate", KQ_MIX_PLAIN, model->width, model->ffn, model->ffn_bias);
+        PROJECTION(list, "ffn_up", KQ_MIX_PLAIN, model->width, model->ffn, model->ffn_bias);
+        PROJECTION(list, "ffn_down", KQ_MIX_DOWN, model->ffn, model->width, model->ffn_bias);
     }
     if (!is_mtp) return;
-    matrix(list, "nextn.eh_proj.weight", KQ_MIX_PLAIN, 2 * (int64_t)m->width, m->width);
-    vector(list, "nextn.enorm.weight", m->width);
-    vector(list, "nextn.hnorm.weight", m->width);
-    vector(list, "nextn.shared_head_norm.weight", m->width);
+    matrix(list, "nextn.eh_proj.weight", KQ_MIX_PLAIN, 2 * (int64_t)model->width, model->width);
+    vector(list, "nextn.enorm.weight", model->width);
+    vector(list, "nextn.hnorm.weight", model->width);
+    vector(list, "nextn.shared_head_norm.weight", model->width);
 }
 
-static size_t list_model(const kq_blueprint *m, kq_part *parts) {
-    listing list = {m, parts, 0, -1};
-    matrix(&list, "token_embd.weight", m->tied ? KQ_MIX_HEAD : KQ_MIX_PLAIN, m->width, m->vocabulary);
-    vector(&list, "output_norm.weight", m->width);
-    if (!m->tied) matrix(&list, "output.weight", KQ_MIX_HEAD, m->width, m->vocabulary);
-    if (m->rope_factors) vector(&list, "rope_freqs.weight", m->rope_size / 2);
-    for (list.layer = 0; list.layer < m->layers + (m->mtp == KQ_MTP_PRESENT); list.layer++) list_layer(&list);
+static size_t list_model(const kq_blueprint *model, kq_part *parts) {
+    listing list = {model, parts, 0, -1};
+    matrix(&list, "token_embd.weight", model->tied ? KQ_MIX_HEAD : KQ_MIX_PLAIN, model->width, model->vocabulary);
+    vector(&list, "output_norm.weight", model->width);
+    if (!model->tied) matrix(&list, "output.weight", KQ_MIX_HEAD, model->width, model->vocabulary);
+    if (model->rope_factors) vector(&list, "rope_freqs.weight", model->rope_size / 2);
+    for (list.layer = 0; list.layer < model->layers + (model->mtp == KQ_MTP_PRESENT); list.layer++) list_layer(&list);
     return list.count;
 }
 
 kq_status kq_blueprint_check(const kq_blueprint *model) {
-    const kq_blueprint *m = model;
-    const bool hybrid = m->key_heads, routed = m->experts;
+    const bool hybrid = model->key_heads, routed = model->experts;
     const struct {
         const char *what;
         bool applies;
         int size, most, multiple_of;
     } sizes[] = {
-        {"layer count", true, m->layers, MAX_LAYERS, 1},
-        {"width", true, m->width, MAX_SIZE, 1},
-        {"vocabulary size", true, m->vocabulary, MAX_SIZE, 1},
-        {"context length", true, m->context, INT32_MAX, 1},
-        {"count of key and value heads", true, m->kv_heads, MAX_HEADS, 1},
-        {"count of attention heads", true, m->heads, MAX_HEADS, m->kv_heads},
-        {"head size", true, m->head_size, MAX_HEADS, 2},
-        {"rotated part of a head", true, m->rope_size, m->head_size, 2},
-        {"feed-forward width", true, routed ? m->expert_ffn : m->ffn, MAX_SIZE, 1},
-        {"shared expert's width", hybrid && routed, m->shared_ffn, MAX_SIZE, 1},
-        {"count of experts", routed, m->experts, MAX_HEADS, 1},
-        {"count of experts for a token", routed, m->experts_used, m->experts, 1},
-        {"count of DeltaNet key heads", hybrid, m->key_heads, MAX_HEADS, 1},
-        {"count of DeltaNet value heads", hybrid, m->value_heads, MAX_HEADS, m->key_heads},
-        {"DeltaNet head size", hybrid, m->state_size, MAX_HEADS, 1},
-        {"convolution length", hybrid, m->conv_kernel, MAX_HEADS, 1},
-        {"attention interval", hybrid, m->attention_interval, MAX_LAYERS + 1, 1},
+        {"layer count", true, model->layers, MAX_LAYERS, 1},
+        {"width", true, model->width, MAX_SIZE, 1},
+        {"vocabulary size", true, model->vocabulary, MAX_SIZE, 1},
+        {"context length", true, model->context, INT32_MAX, 1},
+        {"count of key and value heads", true, model->kv_heads, MAX_HEADS, 1},
+        {"count of attention heads", true, model->heads, MAX_HEADS, model->kv_heads},
+        {"head size", true, model->head_size, MAX_HEADS, 2},
+        {"rotated part of a head", true, model->rope_size, model->head_size, 2},
+        {"feed-forward width", true, routed ? model->expert_ffn : model->ffn, MAX_SIZE, 1},
+        {"shared expert's width", hybrid && routed, model->shared_ffn, MAX_SIZE, 1},
+        {"count of experts", routed, model->experts, MAX_HEADS, 1},
+        {"count of experts for a token", routed, model->experts_used, model->experts, 1},
+        {"count of DeltaNet key heads", hybrid, model->key_heads, MAX_HEADS, 1},
+        {"count of DeltaNet value heads", hybrid, model->value_heads, MAX_HEADS, model->key_heads},
+        {"DeltaNet head size", hybrid, model->state_size, MAX_HEADS, 1},
+        {"convolution length", hybrid, model->conv_kernel, MAX_HEADS, 1},
+        {"attention interval", hybrid, model->attention_interval, MAX_LAYERS + 1, 1},
     };
     for (size_t i = 0; i < KQ_COUNT(sizes); i++) {
         if (!sizes[i].applies) continue;
@@ -169,48 +169,47 @@ const char *kq_blueprint_key(const kq_blueprint *model, const char *suffix, char
 }
 
 void kq_blueprint_describe(const kq_blueprint *model, const kq_mix *mix, kq_gguf_writer *writer) {
-    const kq_blueprint *m = model;
-    const bool hybrid = m->key_heads, routed = m->experts, has_mtp = m->mtp != KQ_MTP_NONE;
+    const bool hybrid = model->key_heads, routed = model->experts, has_mtp = model->mtp != KQ_MTP_NONE;
     const struct {
         const char *suffix;
         bool applies;
         int size;
     } sizes[] = {
-        {"block_count", true, m->layers + has_mtp},
-        {"context_length", true, m->context},
-        {"embedding_length", true, m->width},
-        {"feed_forward_length", m->ffn > 0, m->ffn},
-        {"vocab_size", true, m->vocabulary},
-        {"attention.head_count", true, m->heads},
-        {"attention.head_count_kv", true, m->kv_heads},
-        {"attention.key_length", true, m->head_size},
-        {"attention.value_length", true, m->head_size},
-        {"rope.dimension_count", true, m->rope_size},
-        {"expert_count", routed, m->experts},
-        {"expert_used_count", routed, m->experts_used},
-        {"expert_feed_forward_length", routed, m->expert_ffn},
-        {"expert_shared_feed_forward_length", routed && m->shared_ffn, m->shared_ffn},
-        {"ssm.conv_kernel", hybrid, m->conv_kernel},
-        {"ssm.state_size", hybrid, m->state_size},
-        {"ssm.group_count", hybrid, m->key_heads},
-        {"ssm.time_step_rank", hybrid, m->value_heads},
-        {"ssm.inner_size", hybrid, hybrid ? m->value_heads * m->state_size : 0},
-        {"full_attention_interval", hybrid, m->attention_interval},
+        {"block_count", true, model->layers + has_mtp},
+        {"context_length", true, model->context},
+        {"embedding_length", true, model->width},
+        {"feed_forward_length", model->ffn > 0, model->ffn},
+        {"vocab_size", true, model->vocabulary},
+        {"attention.head_count", true, model->heads},
+        {"attention.head_count_kv", true, model->kv_heads},
+        {"attention.key_length", true, model->head_size},
+        {"attention.value_length", true, model->head_size},
+        {"rope.dimension_count", true, model->rope_size},
+        {"expert_count", routed, model->experts},
+        {"expert_used_count", routed, model->experts_used},
+        {"expert_feed_forward_length", routed, model->expert_ffn},
+        {"expert_shared_feed_forward_length", routed && model->shared_ffn, model->shared_ffn},
+        {"ssm.conv_kernel", hybrid, model->conv_kernel},
+        {"ssm.state_size", hybrid, model->state_size},
+        {"ssm.group_count", hybrid, model->key_heads},
+        {"ssm.time_step_rank", hybrid, model->value_heads},
+        {"ssm.inner_size", hybrid, hybrid ? model->value_heads * model->state_size : 0},
+        {"full_attention_interval", hybrid, model->attention_interval},
         {"nextn_predict_layers", has_mtp, 1},
     };
     char key[KQ_KEY_SIZE];
-    kq_gguf_put_text(writer, "general.architecture", m->architecture);
+    kq_gguf_put_text(writer, "general.architecture", model->architecture);
     kq_gguf_put_u32(writer, "general.quantization_version", 2);
     if (mix->file_type >= 0) kq_gguf_put_u32(writer, "general.file_type", (uint32_t)mix->file_type);
     for (size_t i = 0; i < KQ_COUNT(sizes); i++)
         if (sizes[i].applies)
-            kq_gguf_put_u32(writer, kq_blueprint_key(m, sizes[i].suffix, key), (uint32_t)sizes[i].size);
-    kq_gguf_put_f32(writer, kq_blueprint_key(m, "attention.layer_norm_rms_epsilon", key), m->epsilon);
-    kq_gguf_put_f32(writer, kq_blueprint_key(m, "rope.freq_base", key), m->rope_base);
+            kq_gguf_put_u32(writer, kq_blueprint_key(model, sizes[i].suffix, key), (uint32_t)sizes[i].size);
+    kq_gguf_put_f32(writer, kq_blueprint_key(model, "attention.layer_norm_rms_epsilon", key), model->epsilon);
+    kq_gguf_put_f32(writer, kq_blueprint_key(model, "rope.freq_base", key), model->rope_base);
     if (!hybrid) return;
 
     /* The rotated pairs, dealt out to the three position axes, which are equal for text. */
-    const int32_t pairs = m->rope_size / 2, sections[] = {(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0};
-    kq_gguf_put_array(writer, kq_blueprint_key(m, "rope.dimension_sections", key), KQ_GGUF_I32, sections,
+    const int32_t pairs = model->rope_size / 2, sections[] = {(pairs + 2) / 3, (pairs + 1) / 3, pairs / 3, 0};
+    kq_gguf_put_array(writer, kq_blueprint_key(model, "rope.dimension_sections", key), KQ_GGUF_I32, sections,
                       KQ_COUNT(sections));
 }

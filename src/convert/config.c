@@ -54,29 +54,29 @@ static kq_status unsupported(const kq_folder *folder, const char *key) {
                    folder->path, key);
 }
 
-static kq_status read_sizes(const kq_folder *folder, bool hybrid, bool routed, kq_blueprint *m) {
+static kq_status read_sizes(const kq_folder *folder, bool hybrid, bool routed, kq_blueprint *model) {
     const struct {
         const char *key;
         int *size;
         bool applies, optional;
     } sizes[] = {
-        {"num_hidden_layers", &m->layers, true},
-        {"hidden_size", &m->width, true},
-        {"intermediate_size", &m->ffn, true, routed},
-        {"vocab_size", &m->vocabulary, true},
-        {"max_position_embeddings", &m->context, true},
-        {"num_attention_heads", &m->heads, true},
-        {"num_key_value_heads", &m->kv_heads, true, true},
-        {"head_dim", &m->head_size, true, true},
-        {"linear_num_key_heads", &m->key_heads, hybrid},
-        {"linear_num_value_heads", &m->value_heads, hybrid},
-        {"linear_key_head_dim", &m->state_size, hybrid},
-        {"linear_conv_kernel_dim", &m->conv_kernel, hybrid},
-        {"full_attention_interval", &m->attention_interval, hybrid, true},
-        {setting(folder, "num_local_experts") ? "num_local_experts" : "num_experts", &m->experts, routed},
-        {"num_experts_per_tok", &m->experts_used, routed},
-        {"moe_intermediate_size", &m->expert_ffn, routed},
-        {"shared_expert_intermediate_size", &m->shared_ffn, routed && hybrid},
+        {"num_hidden_layers", &model->layers, true},
+        {"hidden_size", &model->width, true},
+        {"intermediate_size", &model->ffn, true, routed},
+        {"vocab_size", &model->vocabulary, true},
+        {"max_position_embeddings", &model->context, true},
+        {"num_attention_heads", &model->heads, true},
+        {"num_key_value_heads", &model->kv_heads, true, true},
+        {"head_dim", &model->head_size, true, true},
+        {"linear_num_key_heads", &model->key_heads, hybrid},
+        {"linear_num_value_heads", &model->value_heads, hybrid},
+        {"linear_key_head_dim", &model->state_size, hybrid},
+        {"linear_conv_kernel_dim", &model->conv_kernel, hybrid},
+        {"full_attention_interval", &model->attention_interval, hybrid, true},
+        {setting(folder, "num_local_experts") ? "num_local_experts" : "num_experts", &model->experts, routed},
+        {"num_experts_per_tok", &model->experts_used, routed},
+        {"moe_intermediate_size", &model->expert_ffn, routed},
+        {"shared_expert_intermediate_size", &model->shared_ffn, routed && hybrid},
     };
     for (size_t i = 0; i < KQ_COUNT(sizes); i++) {
         const json_t *value = setting(folder, sizes[i].key);
@@ -86,37 +86,38 @@ static kq_status read_sizes(const kq_folder *folder, bool hybrid, bool routed, k
             return kq_fail(KQ_ERROR_FORMAT, "%s/config.json needs a positive whole number for %s", folder->path,
                            sizes[i].key);
     }
-    if (!m->kv_heads) m->kv_heads = m->heads;
-    if (!m->head_size) m->head_size = m->width / m->heads;
+    if (!model->kv_heads) model->kv_heads = model->heads;
+    if (!model->head_size) model->head_size = model->width / model->heads;
     return KQ_OK;
 }
 
 /* The list of layer types must come down to attention in every Nth layer. */
-static kq_status read_layer_types(const kq_folder *folder, kq_blueprint *m) {
+static kq_status read_layer_types(const kq_folder *folder, kq_blueprint *model) {
     const json_t *types = setting(folder, "layer_types");
     const size_t count = json_array_size(types);
     size_t interval = 1;
-    while (m->key_heads && kq_json_is(json_array_get(types, interval - 1), "linear_attention")) interval++;
+    while (model->key_heads && kq_json_is(json_array_get(types, interval - 1), "linear_attention")) interval++;
     for (size_t i = 0; i < count; i++)
         if (!kq_json_is(json_array_get(types, i), (i + 1) % interval ? "linear_attention" : "full_attention"))
             return unsupported(folder, "layer_types");
-    if (count || !m->attention_interval) m->attention_interval = count ? (int)interval : 4;
+    if (count || !model->attention_interval) model->attention_interval = count ? (int)interval : 4;
     return KQ_OK;
 }
 
-static kq_status read_rope(const kq_folder *folder, kq_blueprint *m) {
-    const double share = real_or(rope_setting(folder, "partial_rotary_factor"), m->key_heads ? 0.25 : 1);
-    if (!(share > 0 && share <= 1) || (share < 1 && !m->key_heads)) return unsupported(folder, "partial_rotary_factor");
-    m->rope_size = (int)(m->head_size * share);
-    m->rope_base = (float)real_or(rope_setting(folder, "rope_theta"), 10000);
-    if (!(m->rope_base > 1 && isfinite(m->rope_base))) return unsupported(folder, "rope_theta");
+static kq_status read_rope(const kq_folder *folder, kq_blueprint *model) {
+    const double share = real_or(rope_setting(folder, "partial_rotary_factor"), model->key_heads ? 0.25 : 1);
+    if (!(share > 0 && share <= 1) || (share < 1 && !model->key_heads))
+        return unsupported(folder, "partial_rotary_factor");
+    model->rope_size = (int)(model->head_size * share);
+    model->rope_base = (float)real_or(rope_setting(folder, "rope_theta"), 10000);
+    if (!(model->rope_base > 1 && isfinite(model->rope_base))) return unsupported(folder, "rope_theta");
     if (rope_is(folder, "default")) return KQ_OK;
 
-    m->rope_factors = rope_is(folder, "llama3") && !strcmp(m->architecture, "llama");
-    if (!m->rope_factors && !rope_is(folder, "linear") && !rope_is(folder, "yarn"))
+    model->rope_factors = rope_is(folder, "llama3") && !strcmp(model->architecture, "llama");
+    if (!model->rope_factors && !rope_is(folder, "linear") && !rope_is(folder, "yarn"))
         return unsupported(folder, "rope_type");
     if (!(rope_real(folder, "factor") >= 1)) return unsupported(folder, "RoPE's factor");
-    if (m->rope_factors && !(rope_real(folder, "high_freq_factor") > rope_real(folder, "low_freq_factor")))
+    if (model->rope_factors && !(rope_real(folder, "high_freq_factor") > rope_real(folder, "low_freq_factor")))
         return unsupported(folder, "high_freq_factor");
     static const struct {
         const char *key;
@@ -128,18 +129,18 @@ static kq_status read_rope(const kq_folder *folder, kq_blueprint *m) {
     return json_is_false(rope_setting(folder, "truncate")) ? unsupported(folder, "truncate") : KQ_OK;
 }
 
-static kq_status check_features(const kq_folder *folder, const kq_blueprint *m) {
+static kq_status check_features(const kq_folder *folder, const kq_blueprint *model) {
     const json_t *activation = setting(folder, "hidden_act");
     if (setting(folder, "quantization_config"))
         return kq_fail(KQ_ERROR_UNSUPPORTED, "%s is already quantized; convert the original model", folder->path);
     if (activation && !kq_json_is(activation, "silu") && !kq_json_is(activation, "swish"))
         return unsupported(folder, "hidden_act");
     if (json_is_true(setting(folder, "use_sliding_window"))) return unsupported(folder, "use_sliding_window");
-    if (m->experts && !m->key_heads && !json_is_true(setting(folder, "norm_topk_prob")))
+    if (model->experts && !model->key_heads && !json_is_true(setting(folder, "norm_topk_prob")))
         return unsupported(folder, "norm_topk_prob");
-    if (m->key_heads && kq_json_whole(setting(folder, "linear_value_head_dim"), INT_MAX) != m->state_size)
+    if (model->key_heads && kq_json_whole(setting(folder, "linear_value_head_dim"), INT_MAX) != model->state_size)
         return unsupported(folder, "linear_value_head_dim");
-    return m->epsilon > 0 && m->epsilon < 1 ? KQ_OK : unsupported(folder, "rms_norm_eps");
+    return model->epsilon > 0 && model->epsilon < 1 ? KQ_OK : unsupported(folder, "rms_norm_eps");
 }
 
 kq_status kq_config_read(const kq_folder *folder, kq_blueprint *model) {

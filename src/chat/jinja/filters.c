@@ -19,12 +19,11 @@ static kq_object or_default(kq_sandbox *box, const kq_call *call) {
 
 static kq_object to_json(kq_sandbox *box, const kq_call *call) {
     const kq_object indent = call->given[1], separators = call->given[2];
-    kq_print_style style = {true,
-                            kq_object_true(call->given[0]),
-                            kq_object_true(call->given[3]),
-                            NULL,
-                            kq_marked_of(kq_is_given(indent) ? "," : ", "),
-                            kq_marked_of(": ")};
+    kq_print_style style = {.json = true,
+                            .ascii = kq_object_true(call->given[0]),
+                            .sort_keys = kq_object_true(call->given[3]),
+                            .after_item = kq_marked_of(kq_is_given(indent) ? "," : ", "),
+                            .after_key = kq_marked_of(": ")};
     kq_marked margin, out = kq_marked_of("");
     if (kq_is_given(indent)) {
         margin = indent.kind == KQ_STRING ? indent.text : kq_operate(box, kq_word(" "), kq_marked_of("*"), indent).text;

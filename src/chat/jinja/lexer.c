@@ -121,7 +121,8 @@ static void read_tag(lexer *in, const char *closer) {
         else if (strchr(NAME_CHARACTERS, first)) emit_spelled(in, KQ_LEXEME_NAME, strspn(in->at, NAME_CHARACTERS));
         else if (symbol_size(in->at)) emit_spelled(in, KQ_LEXEME_SYMBOL, symbol_size(in->at));
         else fail_syntax(in, "a tag has an unexpected character");
-        open_brackets += !!strchr("([{", first) - (open_brackets && strchr(")]}", first));
+        if (strchr("([{", first)) open_brackets++;
+        else if (open_brackets && strchr(")]}", first)) open_brackets--;
     }
 }
 

@@ -44,7 +44,8 @@ static double on_reals(double a, int operation, double b) {
 
 static kq_object on_numbers(kq_sandbox *box, kq_object a, int operation, kq_object b) {
     if (!kq_is_number(a) || !kq_is_number(b)) kq_object_refuse(box, kq_is_number(a) ? b : a, "a number");
-    if (strchr("/f%", operation) && kq_number(b) == 0) kq_sandbox_raise(box, "division by zero");
+    if ((operation == '/' || operation == FLOOR_DIVIDE || operation == '%') && kq_number(b) == 0)
+        kq_sandbox_raise(box, "division by zero");
     if (kq_is_whole(a) && kq_is_whole(b) && operation != '/' && (operation != POWER || b.integer >= 0))
         return kq_integer(on_integers(box, a.integer, operation, b.integer));
     return kq_real(on_reals(kq_number(a), operation, kq_number(b)));

@@ -78,6 +78,12 @@ static kq_object split(kq_sandbox *box, const kq_call *call) {
     return split_at(box, call->self.text, kq_object_text(box, call->given[0]), cuts);
 }
 
+/* As for Python's str.splitlines. */
+static bool ends_line(int32_t point) {
+    return (point >= '\n' && point <= '\r') || (point >= 0x1c && point <= 0x1e) || point == 0x85 || point == 0x2028 ||
+           point == 0x2029;
+}
+
 static kq_object split_lines(kq_sandbox *box, const kq_call *call) {
     const kq_marked text = call->self.text;
     const kq_object lines = kq_collection(box, KQ_LIST, KQ_PLAIN);
@@ -85,11 +91,10 @@ static kq_object split_lines(kq_sandbox *box, const kq_call *call) {
     size_t start = 0;
     for (size_t at = 0, next = 0; at < text.size; at = next) {
         const int32_t point = kq_marked_next(text, &next);
-        if (!(point >= '\n' && point <= '\r') && !(point >= 0x1c && point <= 0x1e) && point != 0x85 &&
-            (point | 1) != 0x2029)
-            continue;
+        if (!ends_line(point)) continue;
         kq_objects_push(box, lines.values, kq_text(kq_marked_part(text, start, at)));
-        start = next += kq_marked_has_at(text, at, kq_marked_of("\r\n"));
+        if (kq_marked_has_at(text, at, kq_marked_of("\r\n"))) next++;
+        start = next;
     }
     if (start < text.size) kq_objects_push(box, lines.values, kq_text(kq_marked_part(text, start, text.size)));
     return lines;
