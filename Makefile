@@ -38,8 +38,10 @@ test-programs: test-packages build/venv/installed
 
 test: test-programs
 	ctest --test-dir build --parallel $(JOBS) --output-on-failure --no-tests=error $(CTEST_FLAGS)
-	@echo 'Skipped tests, or their reasons:'
-	@sed -n 's/^SKIPPED [^ ]* [^ ]* /  /p; s/^\[  SKIPPED \] \([a-z]\)/  \1/p' build/Testing/Temporary/LastTest.log | sort -u
+	@echo 'Skipped, for want of a device, a package or a variable (see docs/testing.md):'
+	@awk '$$2 == "Test:" { test = $$3 } \
+	      sub(/^SKIPPED [^ ]* [^ ]* /, "") || (/^\[  SKIPPED \] [a-z]/ && sub(/.*\] /, "")) { print "  " test ": " $$0 }' \
+	      build/Testing/Temporary/LastTest.log | sort -u
 
 clean:
 	rm -rf build

@@ -6,6 +6,7 @@
 #include "arm.h"
 #include "ceiling.h"
 #include "commands.h"
+#include "progress.h"
 
 enum { PLAIN = -1 };
 
@@ -100,11 +101,14 @@ static void run_test(bench *state) {
     outcome *results = allocate((size_t)percents.count + 1, sizeof *results), *plain = results + percents.count;
     double *speeds = allocate(((size_t)percents.count + 1) * (size_t)flags->repetitions, sizeof *speeds);
     for (int i = 0; i <= percents.count; i++) results[i].speeds = speeds + (ptrdiff_t)i * flags->repetitions;
+    progress_begin("timing speculation");
     for (int sample = 0; sample < flags->repetitions; sample++) {
+        progress_update((uint64_t)sample, (uint64_t)flags->repetitions);
         plain->speeds[sample] = tokens_per_second(state, PLAIN, plain);
         for (int i = 0; i < percents.count; i++)
             results[i].speeds[sample] = tokens_per_second(state, percents.items[i], &results[i]);
     }
+    progress_clear();
     const double plain_speed = median_of(plain->speeds, flags->repetitions);
     for (int i = 0; i < percents.count; i++) report(state, percents.items[i], &results[i], plain_speed);
     free(speeds);

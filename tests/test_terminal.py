@@ -42,6 +42,7 @@ def on_terminal(program, *arguments):
         ("continuing the prompts", ["battery", "--against", "cpu"]),
         ("comparing", ["battery", "--against", "cpu"]),
         ("timing tg2", ["bench", "-p", 0, "-n", 2, "-r", 2, "-o", "json"]),
+        ("timing speculation", ["bench", "--acceptance", 50, "-n", 2, "-r", 1]),
     ],
 )
 def test_a_model_at_work(program, label, arguments):
