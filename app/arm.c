@@ -1,12 +1,25 @@
 #include "arm.h"
 
 #include <string.h>
+#include <unistd.h>
 
 #include "hub/hub.h"
+#include "hub/text.h"
 #include "progress.h"
+
+static bool looks_like_a_repository(const char *path) {
+    const char *slash = strchr(path, '/');
+    return strstr(path, "://") || (slash && slash > path && !strchr(slash + 1, '/') && !ends_with(path, ".gguf"));
+}
 
 arm arm_open(const options *flags) {
     if (!flags->model_path == !flags->hub_spec) fail_usage("name one model, with -m FILE or -hf ORG/REPO");
+    if (flags->model_path && access(flags->model_path, F_OK) && looks_like_a_repository(flags->model_path))
+        fail("there is no file %s; a model on Hugging Face follows -hf, as ORG/REPO", flags->model_path);
+    if (flags->hub_spec && ends_with(flags->hub_spec, ".gguf") && !access(flags->hub_spec, F_OK))
+        fail_usage("%s is a file, so it follows -m", flags->hub_spec);
+    if (flags->against && ends_with(flags->against, ".gguf"))
+        fail_usage("another file follows --against-model; --against takes a device, expand or cache16");
     arm opened = {*flags};
     if (flags->hub_spec) {
         arm_open_device(&opened); /* so that a wrong device costs no download */

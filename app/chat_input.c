@@ -14,8 +14,21 @@ static char *prompt_of(EditLine *editor) {
     return input->continues ? "  " : "> ";
 }
 
+/* UTF-8 is read as it comes, since a program may wait for each answer. UTF-16, whose mark starts with a byte that
+ * UTF-8 never has, is decoded whole. */
+static void open_lines(chat_input *input) {
+    input->lines = stdin;
+    if (ungetc(getchar(), stdin) < 0xfe) return;
+    input->decoded = read_input(&(options){0});
+    input->lines = fmemopen(input->decoded.data, input->decoded.size, "r");
+    if (!input->lines) fail("out of host memory");
+}
+
 void chat_input_open(chat_input *input) {
-    if (!isatty(STDIN_FILENO)) return;
+    if (!isatty(STDIN_FILENO)) {
+        open_lines(input);
+        return;
+    }
     setlocale(LC_CTYPE, "C.UTF-8"); /* models read UTF-8, and libedit drops what its locale cannot spell */
     input->editor = el_init("keepquant", stdin, stderr, stderr);
     input->history = history_init();
@@ -31,6 +44,8 @@ void chat_input_open(chat_input *input) {
 }
 
 void chat_input_close(chat_input *input) {
+    if (input->decoded.data) fclose(input->lines);
+    free(input->decoded.data);
     if (!input->editor) return;
     el_end(input->editor);
     history_end(input->history);
@@ -45,8 +60,11 @@ static bool append_line(chat_input *input, buffer *message) {
         return true;
     }
     char *line = NULL;
-    const ssize_t size = getline(&line, &(size_t){0}, stdin);
-    if (size > 0) buffer_append(message, line, (size_t)size);
+    const ssize_t size = getline(&line, &(size_t){0}, input->lines);
+    if (size > 0) {
+        const size_t mark = strncmp(line, "\xef\xbb\xbf", 3) ? 0 : 3;
+        buffer_append(message, line + mark, (size_t)size - mark);
+    }
     free(line);
     return size > 0;
 }

@@ -4,11 +4,14 @@
 #include <histedit.h>
 
 #include "buffer.h"
+#include "input.h"
 
 typedef struct {
     EditLine *editor; /* NULL without a terminal */
     History *history;
     bool continues;
+    FILE *lines;  /* without a terminal */
+    text decoded; /* what `lines` reads, if the input was UTF-16 */
 } chat_input;
 
 /* `input` starts zeroed, and must stay where it is. */

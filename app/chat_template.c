@@ -9,6 +9,11 @@ kq_status open_chat_template(arm *model, kq_chat **chat) {
     buffer source = {0};
     if (model->flags.template_path) {
         const text read = read_input(&(options){.text_path = model->flags.template_path});
+        json_t *settings = json_loadb(read.data, read.size, 0, NULL);
+        if (json_object_size(settings))
+            fail("%s is JSON, not a template; give a file of Jinja alone, such as chat_template.jinja",
+                 model->flags.template_path);
+        json_decref(settings);
         buffer_append(&source, read.data, read.size);
         buffer_append(&source, "\n", 1); /* read_input took off the one that Jinja takes off */
         free(read.data);

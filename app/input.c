@@ -55,7 +55,8 @@ static void clean_line_ends(text *lines) {
 }
 
 text read_input(const options *flags) {
-    if (!!flags->prompt + !!flags->text_path + !!flags->binary_path > 1) fail_usage("give only one of -p, -f and -bf");
+    if (!!flags->prompt + !!flags->text_path + !!flags->binary_path > 1)
+        fail_usage("give only one of the flags for a text");
     if (flags->prompt) {
         const size_t size = strlen(flags->prompt);
         return (text){memcpy(allocate(size, 1), flags->prompt, size), size};

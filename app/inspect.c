@@ -79,9 +79,10 @@ static void print_summary(const kq_inspection *inspection, const char *device) {
     const uint64_t bytes[] = {info->weight_bytes,  info->cache_bytes, info->state_bytes, info->checkpoint_bytes,
                               info->scratch_bytes, info->total_bytes, info->budget_bytes};
     for (size_t i = 0; i < COUNT(names); i++) printf("  %-11s %12.1f MiB\n", names[i], mebibytes(bytes[i]));
-    fputs(info->fits ? "It fits." : "It does not fit.", stdout);
-    info->max_context ? printf(" The longest context that fits is %d.\n", info->max_context)
-                      : puts(" No context does.");
+    if (!info->max_context) puts("It does not fit, with any context.");
+    else
+        printf("It %s. The longest context that fits is %d.\n", info->fits ? "fits" : "does not fit",
+               info->max_context);
 }
 
 int inspect_command(const options *flags) {

@@ -221,6 +221,8 @@ static const option *find_option(command_id command, const char *argument, size_
     for (const option *row = table; row < table + COUNT(table); row++)
         if (row->commands & command && (spells(row->flag, argument, length) || spells(row->alias, argument, length)))
             return row;
+    if (spells("-ngl", argument, length) || spells("--n-gpu-layers", argument, length))
+        fail_usage("there is no %.*s: the whole model goes on one --device, by default a GPU", (int)length, argument);
     if (argument[0] == '-') fail_usage("this command has no flag '%.*s'", (int)length, argument);
     const bool takes_text = command & (WITH_TEXT | CHAT);
     fail_usage("'%.200s' follows no flag%s%s", argument, command & WITH_MODEL ? "; a model follows -m or -hf" : "",
@@ -270,6 +272,7 @@ options options_parse(command_id command, int count, char **arguments) {
         parsed.given[row - table] = true;
     }
     settle_cache_bits(&parsed);
+    if (parsed.drafts && parsed.no_speculation) fail_usage("--drafts contradicts --no-speculation");
     return parsed;
 }
 

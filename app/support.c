@@ -1,20 +1,32 @@
 #include "support.h"
 
+#include <ctype.h>
 #include <stdarg.h>
 #include <string.h>
 #include <time.h>
 
 #include "progress.h"
 
-#define PRINT_ERROR(format)                  \
-    do {                                     \
-        va_list arguments;                   \
-        va_start(arguments, format);         \
-        progress_clear();                    \
-        fflush(stdout);                      \
-        fputs("keepquant: ", stderr);        \
-        vfprintf(stderr, format, arguments); \
-        va_end(arguments);                   \
+/* A name from a file, or the carriage return of a script saved on Windows, must not drive the terminal. */
+static void print_error(const char *format, va_list arguments) {
+    char *message;
+    if (vasprintf(&message, format, arguments) < 0) message = NULL;
+    progress_clear();
+    fflush(stdout);
+    fputs("keepquant: ", stderr);
+    for (const char *at = message ? message : "out of host memory"; *at; at++) {
+        if (*at == '\r') fputs("\\r", stderr);
+        else fputc(iscntrl((unsigned char)*at) && *at != '\n' ? '?' : *at, stderr);
+    }
+    free(message);
+}
+
+#define PRINT_ERROR(format)             \
+    do {                                \
+        va_list arguments;              \
+        va_start(arguments, format);    \
+        print_error(format, arguments); \
+        va_end(arguments);              \
     } while (0)
 
 void fail(const char *format, ...) {

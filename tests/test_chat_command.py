@@ -39,6 +39,12 @@ def test_a_conversation_is_the_servers(build, program, model):
     assert program.output(*chat, "-p", "one\ntwo") == answers[0]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_messages_as_windows_saves_them(program, model, encoding):
+    chat = ("chat", "-m", model, "-c", 256, *SAMPLED)
+    assert program.output(*chat, stdin="é\r\nb\r\n".encode(encoding)) == program.output(*chat, stdin="é\nb".encode())
+
+
 def test_reasoning_and_speed_go_to_standard_error(program, scripted):
     result = program.run("chat", *scripted("think"), "-p", "?")
     assert result.stdout == b"It is noon.\x1b[2J\n"
@@ -57,6 +63,8 @@ def test_a_template_file_as_an_editor_saves_it(program, model):
     path.write_bytes("{{ messages[0].content }}é\r\n\r\n".encode("utf-16"))
     expected = program.output("run", "-m", model, *SAMPLED, "-p", "aé\n")
     assert program.output("chat", "-m", model, *SAMPLED, "-p", "a", "--chat-template-file", path) == expected
+    path.write_text('{"chat_template": "{{ messages }}"}')
+    assert "is JSON, not a template" in program.failure("chat", "-m", model, "--chat-template-file", path)
     path.write_text("\n{% extends 'a' %}")
     assert "line 2: the tag 'extends'" in program.failure("chat", "-m", model, "--chat-template-file", path)
 

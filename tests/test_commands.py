@@ -85,6 +85,23 @@ def test_failures(program, model, arguments, message):
     assert message in program.failure(*arguments.replace("MODEL", model).split(), "-m", model)
 
 
+def test_a_slip_is_told_what_was_meant(program, model):
+    for status, message, *arguments in [
+        (1, "follows -hf", "run", "-m", "org/repo"),
+        (1, "follows -hf", "run", "-m", "https://huggingface.co/org/repo"),
+        (1, "cannot open folder/absent.gguf", "run", "-m", "folder/absent.gguf"),
+        (1, "cannot open a?[2J.gguf\\r:", "run", "-m", "a\033[2J.gguf\r"),
+        (2, "follows -m", "run", "-hf", model),
+        (2, "follows -m", "run", model),
+        (2, "--against-model", "battery", "-m", model, "--against", model),
+        (2, "one --device", "run", "-ngl", 99),
+        (2, "contradicts", "run", "--drafts", 2, "--no-speculation"),
+        (2, "must come before '-m'", "-m", model),
+        (2, "must end in .gguf", "quantize", ".", "Q8_0"),
+    ]:
+        assert message in program.failure(*arguments, status=status)
+
+
 def test_every_flag_is_documented(program):
     manual = "".join(path.read_text() for path in (Path(__file__).parent.parent / "docs").glob("*.md"))
     for command in re.findall(r"^  (\w+) ", program.output("--help"), re.MULTILINE):

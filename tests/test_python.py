@@ -85,5 +85,5 @@ def test_failures_name_their_cause(keepquant, model, tmp_path):
         assert caught.value.status == status
     with pytest.raises(ValueError, match="NUL"):
         keepquant.Model("a\0b", "cpu")
-    with pytest.raises(AttributeError, match="temprature"):
+    with pytest.raises(TypeError, match="temprature.*temperature"):
         next(model.generate("a", temprature=1))

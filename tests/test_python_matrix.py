@@ -99,6 +99,7 @@ def test_tensors_of_a_gguf_file(keepquant, tmp_path):
     ("x", "out", "error", "message"),
     [
         (X.astype(float), None, TypeError, "x must be float32 or"),
+        ([1.0], None, TypeError, "a list is no array"),
         (X[..., :128], None, ValueError, "x has 128 columns"),
         (X[::-1, 0], None, ValueError, "rows of x"),
         (X[::2], None, ValueError, "rows of x"),

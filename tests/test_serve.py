@@ -209,6 +209,14 @@ def test_half_of_a_surrogate_pair_is_a_replacement_character(server):
     assert outcome("🦩") != outcome("\ufffd\ufffd") and outcome("\\ud83e") != outcome("\\ufffd")
 
 
+def test_minus_one_means_no_limit(server):
+    def outcome(**settings):
+        return choice_of(server, TEXT, {"prompt": "a b c", **SAMPLED, "presence_penalty": 9, **settings})
+
+    assert outcome(top_k=-1) == outcome(top_k=0)
+    assert outcome(repeat_last_n=-1) == outcome(repeat_last_n=9999) != outcome(repeat_last_n=0)
+
+
 # ---- Refusals ----
 
 
@@ -241,6 +249,8 @@ def test_half_of_a_surrogate_pair_is_a_replacement_character(server):
         (CHAT, asking("a", stop=[""]), "1 to 256 bytes"),
         (CHAT, asking("a", stop=["a"] * 17), "at most 16"),
         (CHAT, asking("a", seed=1.5), "seed"),
+        (CHAT, {"prompt": "a"}, "only at /v1/completions"),
+        (TEXT, asking("a"), "only at /v1/chat/completions"),
         (TEXT, {}, "missing or empty"),
         (TEXT, {"prompt": ["a", "b"]}, "one text"),
         (TEXT, {"prompt": [512]}, "below 512"),

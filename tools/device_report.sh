@@ -5,6 +5,7 @@
 program=${1:?the path of keepquant}
 device=${2:?a device, such as rocm}
 shift 2
+[ $# -gt 0 ] || set -- -hf HuggingFaceTB/SmolLM2-135M-Instruct
 status=0
 
 section() {

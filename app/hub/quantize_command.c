@@ -27,11 +27,9 @@ int quantize_command(int argc, char **argv) {
         if (!strcmp(argv[i], "--help") || !strcmp(argv[i], "-h")) return fputs(usage, stdout) == EOF;
         well_formed &= argv[i][0] != '-';
     }
+    if (!well_formed) fail_usage("quantize takes FOLDER OUT.gguf [MIX], and no flags");
     /* The extension keeps a mix in the wrong place from becoming a file's name, and an input from being replaced. */
-    if (!well_formed || !ends_with(argv[2], ".gguf")) {
-        fputs(usage, stderr);
-        return EXIT_USAGE;
-    }
+    if (!ends_with(argv[2], ".gguf")) fail_usage("the output's name must end in .gguf, and '%s' does not", argv[2]);
     const kq_status status = convert_with_progress(argv[1], argv[2], argc == 4 ? argv[3] : NULL);
     return status == KQ_OK ? EXIT_SUCCESS : status == KQ_ERROR_ARGUMENT ? EXIT_USAGE : EXIT_FAILURE;
 }

@@ -41,8 +41,15 @@ static bool read_count(const parameter *row, json_t *value, api_request *request
     const double number = json_number_value(value);
     if (!is_in_range(row, value) || number != floor(number))
         return REFUSE("must be a whole number from %.0f to %.0f", row->least, row->most);
-    FIELD(int) = MAX((int)number, 0);
+    FIELD(int) = (int)number;
     return true;
+}
+
+/* Clients turn it off with 0 or with -1. */
+static bool read_top_k(const parameter *row, json_t *value, api_request *request, refusal *why) {
+    const bool valid = read_count(row, value, request, why);
+    FIELD(int) = MAX(FIELD(int), 0);
+    return valid;
 }
 
 static bool read_limit(const parameter *row, json_t *value, api_request *request, refusal *why) {
@@ -118,14 +125,14 @@ static const parameter table[] = {
 
     {BOTH, "seed", read_seed},
     {BOTH, "temperature", read_real, SAMPLING(temperature), 0, 1000},
-    {BOTH, "top_k", read_count, SAMPLING(top_k), -1, INT_MAX},
+    {BOTH, "top_k", read_top_k, SAMPLING(top_k), -1, INT_MAX},
     {BOTH, "top_p", read_real, SAMPLING(top_p), 0, 1},
     {BOTH, "min_p", read_real, SAMPLING(min_p), 0, 1},
     {BOTH, "presence_penalty", read_real, SAMPLING(presence_penalty), -1000, 1000},
     {BOTH, "frequency_penalty", read_real, SAMPLING(frequency_penalty), -1000, 1000},
     {BOTH, "repeat_penalty", read_real, SAMPLING(repeat_penalty), 0.001, 1000},
     {BOTH, "repetition_penalty", read_real, SAMPLING(repeat_penalty), 0.001, 1000},
-    {BOTH, "repeat_last_n", read_count, SAMPLING(penalty_window), 0, INT_MAX},
+    {BOTH, "repeat_last_n", read_count, SAMPLING(penalty_window), -1, INT_MAX},
 
     {BOTH, "n", ONLY(1)},
     {BOTH, "logit_bias", ONLY({})},
@@ -157,8 +164,10 @@ bool read_parameters(api_request *request, refusal *why) {
     const char *name;
     json_t *value;
     json_object_foreach(request->body, name, value) {
-        if (!json_is_null(value) && !is_known(name, route))
-            return refuse(why, 400, name, "the parameter '%.60s' is not supported", name);
+        if (json_is_null(value) || is_known(name, route)) continue;
+        if (!is_known(name, BOTH)) return refuse(why, 400, name, "the parameter '%.60s' is not supported", name);
+        return refuse(why, 400, name, "the parameter '%s' is supported only at /v1/%scompletions", name,
+                      request->is_chat ? "" : "chat/");
     }
     for (const parameter *row = table; row < table + COUNT(table); row++) {
         value = row->routes & route && row->read ? parameter_of(request, row->name) : NULL;

@@ -53,6 +53,8 @@ class Rows(NamedTuple):
 
 def place_of(array: Array) -> str | None:
     """The name of the GPU that holds an array, or None for the host."""
+    if not hasattr(array, "__dlpack_device__"):
+        raise TypeError(f"a {type(array).__name__} is no array with DLPack, such as NumPy's and PyTorch's")
     kind, index = array.__dlpack_device__()
     if kind in HOSTS:
         return None

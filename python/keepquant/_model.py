@@ -107,6 +107,9 @@ class Model:
     ) -> Generator[Part, None, None]:
         request = ffi.new("kq_request *", {**fields, "sampling": lib.kq_sampling_defaults(self._file.pointer)})
         for name, value in {"seed": secrets.randbits(32), **sampling}.items():
+            if name not in Sampling.__optional_keys__:
+                known = ", ".join(["limit", "stop", *Sampling.__annotations__])
+                raise TypeError(f"there is no keyword {name!r}; choose from {known}, or give chat() `variables`")
             setattr(request.sampling, name, value)
 
         parts: list[Part] = []
