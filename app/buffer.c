@@ -5,8 +5,11 @@
 
 void buffer_append(buffer *out, const char *bytes, size_t size) {
     if (out->size + size >= out->room) {
-        out->room = MAX(out->size + size + 1, 2 * out->room);
-        if (!(out->data = realloc(out->data, out->room))) fail("out of host memory");
+        const size_t room = MAX(out->size + size + 1, 2 * out->room);
+        char *grown = reallocate(out->data, room);
+        if (!grown) return;
+        out->data = grown;
+        out->room = room;
     }
     if (size) memcpy(out->data + out->size, bytes, size);
     out->data[out->size += size] = 0;
@@ -18,7 +21,10 @@ void buffer_print(buffer *out, const char *format, ...) {
     va_start(arguments, format);
     const int size = vasprintf(&piece, format, arguments);
     va_end(arguments);
-    if (size < 0) fail("out of host memory");
+    if (size < 0) {
+        run_out_of_memory();
+        return;
+    }
     buffer_append(out, piece, (size_t)size);
     free(piece);
 }
@@ -29,8 +35,7 @@ static int append_dumped(const char *bytes, size_t size, void *out) {
 }
 
 void buffer_append_json(buffer *out, json_t *value) {
-    if (json_dump_callback(value, append_dumped, out, JSON_COMPACT | JSON_REAL_PRECISION(9)))
-        fail("out of host memory");
+    if (json_dump_callback(value, append_dumped, out, JSON_COMPACT | JSON_REAL_PRECISION(9))) run_out_of_memory();
     json_decref(value);
 }
 

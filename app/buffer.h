@@ -1,4 +1,5 @@
-/* Bytes that grow. A zeroed buffer is empty, and free(data) ends it. */
+/* Bytes that grow. A zeroed buffer is empty, and free(data) ends it. On a thread that survives failed
+ * allocations, what does not fit is dropped. */
 #pragma once
 
 #include "support.h"

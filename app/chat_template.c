@@ -32,8 +32,9 @@ json_t *template_variables(const options *flags) {
 
 kq_status render_conversation(const kq_chat *chat, const json_t *variables, kq_prompt **prompt) {
     char *json = json_dumps(variables, JSON_COMPACT);
-    if (!json) fail("out of host memory");
-    const kq_status status = kq_chat_render(chat, json, strlen(json), prompt);
+    *prompt = NULL;
+    const kq_status status =
+        !json || memory_ran_out() ? KQ_ERROR_MEMORY : kq_chat_render(chat, json, strlen(json), prompt);
     free(json);
     return status;
 }

@@ -13,7 +13,7 @@ static text read_bytes(const char *path, const char *name) {
     if (!in) fail("cannot read %s: %s", name, strerror(errno));
     text bytes = {0};
     for (size_t room = 1 << 16; !feof(in) && bytes.size <= MAX_TEXT_SIZE; room = MIN(2 * room, MAX_TEXT_SIZE + 1)) {
-        if (!(bytes.data = realloc(bytes.data, room))) fail("out of host memory");
+        bytes.data = reallocate(bytes.data, room);
         bytes.size += fread(bytes.data + bytes.size, 1, room - bytes.size, in);
         if (ferror(in)) fail("cannot read %s: %s", name, strerror(errno));
     }

@@ -1,4 +1,5 @@
 /* `logits` and `tokenize`: what a model makes of a text, for other programs to compare. */
+#include <errno.h>
 #include <openssl/evp.h>
 
 #include "arm.h"
@@ -16,7 +17,7 @@ int tokenize_command(const options *flags) {
 }
 
 static void check_digest(bool done) {
-    if (!done) fail("OpenSSL cannot compute SHA-256");
+    if (!done) fail("OpenSSL cannot compute SHA-256%s", errno == ENOMEM ? ": out of host memory" : "");
 }
 
 static void write_logits(arm *model, tokens input) {

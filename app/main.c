@@ -65,6 +65,7 @@ static int dispatch(int count, char **arguments) {
 }
 
 int main(int argc, char **argv) {
+    watch_json_allocations();
     if (argc < 2) {
         print_commands(stderr);
         return EXIT_USAGE;

@@ -41,12 +41,6 @@ void fail_usage(const char *format, ...) {
     exit(EXIT_USAGE);
 }
 
-void *allocate(size_t count, size_t size) {
-    void *memory = calloc(MAX(count, 1), size);
-    if (!memory) fail("out of host memory");
-    return memory;
-}
-
 double seconds_now(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
@@ -57,6 +51,7 @@ json_t *json_text(const char *text) {
     json_t *string = json_string(text);
     if (string) return string;
     char *ascii = allocate(strlen(text) + 1, 1);
+    if (!ascii) return NULL;
     for (size_t i = 0; text[i]; i++) ascii[i] = (unsigned char)text[i] < 0x80 ? text[i] : '?';
     string = json_string(ascii);
     free(ascii);
@@ -65,8 +60,7 @@ json_t *json_text(const char *text) {
 
 json_t *json_tokens(const kq_token *tokens, size_t count) {
     json_t *array = json_array();
-    for (size_t i = 0; i < count; i++)
-        if (json_array_append_new(array, json_integer(tokens[i]))) fail("out of host memory");
+    for (size_t i = 0; i < count; i++) json_array_append_new(array, json_integer(tokens[i]));
     return array;
 }
 

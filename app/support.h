@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+#include "allocation.h"
 #include "keepquant.h"
 
 enum { EXIT_USAGE = 2 };
@@ -19,9 +20,6 @@ __attribute__((format(printf, 1, 2), noreturn)) void fail_usage(const char *form
 static inline void check(kq_status status) {
     if (status) fail("%s", kq_last_error());
 }
-
-/* Zeroed, and never NULL. */
-void *allocate(size_t count, size_t size);
 
 double seconds_now(void);
 static inline double mebibytes(uint64_t bytes) { return (double)bytes / (1 << 20); }

@@ -28,6 +28,8 @@ endforeach()
 # The longest starts first, so that it does not end alone.
 set_tests_properties(test_selftest PROPERTIES COST 1000)
 target_link_options(test_out_of_memory PRIVATE -Wl,--wrap=mmap64,--wrap=munmap)
+add_library(failing_allocator MODULE preload/failing_allocator.c)
+set_target_properties(failing_allocator PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests)
 add_subdirectory(fuzz)
 if(TARGET tier_emulated_amx)
   target_sources(test_amx PRIVATE $<TARGET_OBJECTS:tier_emulated_amx>)

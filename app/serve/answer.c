@@ -49,14 +49,14 @@ static bool prepare(answer *made, buffer *body, refusal *why) {
         return refuse(why, 429, NULL, "all slots are busy and the queue is full");
     if (!request_read(made->shared, body, request, why)) return false;
     const kq_reply_options reading = {request->prompt, request->stops, request->stop_count, receive, made};
-    if (kq_reply_create(made->shared->tokenizer, &reading, &made->reply) != KQ_OK)
-        return refuse(why, 400, "stop", "%s", kq_last_error());
-    job_start(made->work, &request->generation, request->stream || request->stop_count || request->one_call);
-    return true;
+    const kq_status status = kq_reply_create(made->shared->tokenizer, &reading, &made->reply);
+    if (status != KQ_OK) return refuse_as_library(why, status, "stop");
+    return job_start(made->work, &request->generation, request->stream || request->stop_count || request->one_call);
 }
 
 answer *answer_start(server *shared, bool is_chat, buffer *body, refusal *why) {
     answer *made = allocate(1, sizeof *made);
+    if (!made) return NULL;
     *made = (answer){shared, {is_chat}, .created = time(NULL)};
     snprintf(made->id, sizeof made->id, "%scmpl-%08" PRIx64 "%08" PRIx64, is_chat ? "chat" : "", random_seed(),
              random_seed());
@@ -174,7 +174,7 @@ unsigned answer_advance(answer *made, buffer *out) {
     made->progress = job_wait(made->work, made->read);
     const int last =
         request->stream ? MIN(made->progress.count, made->read + MOST_EVENTS_AT_ONCE) : made->progress.count;
-    while (made->read < last && !was_stopped(made)) {
+    while (made->read < last && !was_stopped(made) && !memory_ran_out()) {
         const kq_token token = made->progress.tokens[made->read++];
         if (shown_tokens(made) < made->read) break;
         if (kq_reply_push(made->reply, token) != KQ_OK) return end_with_failure(made, out, kq_last_error());
@@ -182,5 +182,6 @@ unsigned answer_advance(answer *made, buffer *out) {
             (made->content.size || made->reasoning.size || made->calls || request->generation.logprobs))
             write_completion(made, out, take_choices(made, NULL), NULL);
     }
+    if (memory_ran_out()) return end_with_failure(made, out, "out of host memory");
     return was_stopped(made) || has_read_all(made) ? end(made, out) : 0;
 }

@@ -13,7 +13,12 @@ enum {
     IDLE_SECONDS = 60,
     KEEP_ALIVE_SECONDS = 10, /* between comments on a silent stream */
     STREAM_BLOCK_BYTES = 16 << 10,
+    MOST_CALL_BYTES = 1 << 20, /* that a model is likely to write in one argument of a tool call */
 };
+
+/* Ready to send, since no memory may be left to make it. */
+static const char out_of_memory[] =
+    "{\"error\":{\"message\":\"out of host memory\",\"type\":\"server_error\",\"param\":null,\"code\":null}}";
 
 /* One request and its response. */
 typedef struct {
@@ -24,7 +29,7 @@ typedef struct {
     buffer body, out;
     size_t sent; /* of `out` */
     answer *completion;
-    bool responded;
+    bool responded, gave_up;
 } exchange;
 
 static enum MHD_Result respond_with(exchange *call, unsigned status, const char *type, struct MHD_Response *response) {
@@ -41,8 +46,15 @@ static enum MHD_Result respond_with(exchange *call, unsigned status, const char 
     return result;
 }
 
+static enum MHD_Result respond_out_of_memory(exchange *call) {
+    return respond_with(
+        call, 500, "application/json",
+        MHD_create_response_from_buffer(strlen(out_of_memory), (void *)out_of_memory, MHD_RESPMEM_PERSISTENT));
+}
+
 /* Sends `out`. */
 static enum MHD_Result respond(exchange *call, unsigned status, const char *type) {
+    if (memory_ran_out()) return respond_out_of_memory(call);
     return respond_with(call, status, type,
                         MHD_create_response_from_buffer(call->out.size, call->out.data, MHD_RESPMEM_PERSISTENT));
 }
@@ -54,7 +66,7 @@ static enum MHD_Result respond_json(exchange *call, unsigned status, json_t *val
 }
 
 static enum MHD_Result respond_refusal(exchange *call, const refusal *why) {
-    return respond_json(call, why->status, refusal_json(why));
+    return memory_ran_out() ? respond_out_of_memory(call) : respond_json(call, why->status, refusal_json(why));
 }
 
 /* ---- Completions ---- */
@@ -64,19 +76,32 @@ static bool client_left(struct MHD_Connection *connection) {
     return poll(&(struct pollfd){socket, POLLRDHUP}, 1, 0) > 0;
 }
 
+/* Refills `out`. False if the client has left. */
+static bool await_events(exchange *call) {
+    call->sent = call->out.size = 0;
+    for (const double start = seconds_now(); !call->out.size && !answer_is_over(call->completion);) {
+        answer_advance(call->completion, &call->out);
+        if (call->out.size) break;
+        if (client_left(call->connection)) return false;
+        if (seconds_now() - start > KEEP_ALIVE_SECONDS) buffer_print(&call->out, ": waiting\n\n");
+    }
+    return true;
+}
+
+/* The stream's last event, in place of those that may lack a part. */
+static ssize_t give_up(exchange *call, char *block, size_t room) {
+    call->gave_up = true;
+    const int size = snprintf(block, room, "data: %s\n\n", out_of_memory);
+    return (size_t)size < room ? size : MHD_CONTENT_READER_END_WITH_ERROR;
+}
+
 static ssize_t read_events(void *user, uint64_t position, char *block, size_t room) {
     (void)position;
     exchange *call = user;
-    if (call->sent == call->out.size) {
-        call->sent = call->out.size = 0;
-        for (const double start = seconds_now(); !call->out.size;) {
-            if (answer_is_over(call->completion)) return MHD_CONTENT_READER_END_OF_STREAM;
-            answer_advance(call->completion, &call->out);
-            if (call->out.size) break;
-            if (client_left(call->connection)) return MHD_CONTENT_READER_END_WITH_ERROR;
-            if (seconds_now() - start > KEEP_ALIVE_SECONDS) buffer_print(&call->out, ": waiting\n\n");
-        }
-    }
+    if (call->gave_up) return MHD_CONTENT_READER_END_OF_STREAM;
+    if (call->sent == call->out.size && !await_events(call)) return MHD_CONTENT_READER_END_WITH_ERROR;
+    if (memory_ran_out()) return give_up(call, block, room);
+    if (!call->out.size) return MHD_CONTENT_READER_END_OF_STREAM;
     const size_t size = MIN(room, call->out.size - call->sent);
     memcpy(block, call->out.data + call->sent, size);
     call->sent += size;
@@ -85,6 +110,7 @@ static ssize_t read_events(void *user, uint64_t position, char *block, size_t ro
 
 static enum MHD_Result complete(exchange *call, bool is_chat) {
     refusal why;
+    reserve_for_json(call->body.size + MOST_CALL_BYTES);
     call->completion = answer_start(call->shared, is_chat, &call->body, &why);
     free(call->body.data);
     call->body = (buffer){0};
@@ -173,7 +199,9 @@ static enum MHD_Result handle(void *user, struct MHD_Connection *connection, con
     exchange *call = *state;
     refusal why;
     if (!call) {
+        survive_failed_allocations();
         *state = call = allocate(1, sizeof *call);
+        if (!call) return MHD_NO;
         *call = (exchange){user, connection};
         call->shared->open_requests++;
         return admit(call, path, method, &why) ? MHD_YES : respond_refusal(call, &why);
@@ -191,6 +219,7 @@ static void finish(void *user, struct MHD_Connection *connection, void **state, 
     if (!call) return;
     *state = NULL;
     answer_free(call->completion);
+    reserve_for_json(0);
     free(call->body.data);
     free(call->out.data);
     free(call);

@@ -76,6 +76,7 @@ static bool read_parallel_calls(const parameter *row, json_t *value, api_request
 static bool read_stops(const parameter *row, json_t *value, api_request *request, refusal *why) {
     const size_t count = json_is_array(value) ? json_array_size(value) : 1;
     request->stops = allocate(count, sizeof *request->stops);
+    if (!request->stops) return false;
     for (size_t i = 0; i < count; i++) {
         const json_t *stop = json_is_array(value) ? json_array_get(value, i) : value;
         if (!json_is_string(stop) || strlen(json_string_value(stop)) != json_string_length(stop))

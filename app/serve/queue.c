@@ -138,17 +138,20 @@ void queue_close(job_queue *queue) {
 }
 
 job *job_create(job_queue *queue) {
+    job *work = allocate(1, sizeof *work);
+    if (!work) return NULL;
+    *work = (job){queue, .created = seconds_now(), .changed = PTHREAD_COND_INITIALIZER};
+
     pthread_mutex_lock(&queue->lock);
     const bool has_place = queue->places_taken < queue->places;
     queue->places_taken += has_place;
     pthread_mutex_unlock(&queue->lock);
-    if (!has_place) return NULL;
-    job *work = allocate(1, sizeof *work);
-    *work = (job){queue, .created = seconds_now(), .changed = PTHREAD_COND_INITIALIZER};
-    return work;
+    if (has_place) return work;
+    destroy(work);
+    return NULL;
 }
 
-void job_start(job *work, const kq_request *request, bool eager) {
+bool job_start(job *work, const kq_request *request, bool eager) {
     job_queue *queue = work->queue;
     const int room = queue->context - request->count + 1;
     const size_t most = (size_t)(request->limit ? MIN(request->limit, room) : room);
@@ -158,6 +161,7 @@ void job_start(job *work, const kq_request *request, bool eager) {
     work->tokens = allocate(most, sizeof *work->tokens);
     if (request->logprobs)
         work->logprobs = allocate(most * (1 + (size_t)request->top_logprobs), sizeof *work->logprobs);
+    if (memory_ran_out()) return false;
 
     pthread_mutex_lock(&queue->lock);
     work->state = WAITING;
@@ -166,6 +170,7 @@ void job_start(job *work, const kq_request *request, bool eager) {
     queue->counts->values[JOBS_WAITING]++;
     pthread_mutex_unlock(&queue->lock);
     sem_post(&queue->wake);
+    return true;
 }
 
 job_progress job_wait(job *work, int seen) {

@@ -41,8 +41,9 @@ void queue_work(job_queue *queue);
 
 /* Takes a place for a request that is still to be read. NULL if there is none. */
 job *job_create(job_queue *queue);
-/* What the request points to must last until job_free. Unless `eager`, only the job's end wakes job_wait. */
-void job_start(job *work, const kq_request *request, bool eager);
+/* What the request points to must last until job_free. Unless `eager`, only the job's end wakes job_wait. It
+ * starts nothing if memory has run out. */
+bool job_start(job *work, const kq_request *request, bool eager);
 /* Returns when there are more than `seen` tokens or the job has ended, or else after a twentieth of a second. */
 job_progress job_wait(job *work, int seen);
 /* Cancels it if it has not ended. It accepts NULL. */

@@ -13,6 +13,10 @@ bool refuse(refusal *why, unsigned status, const char *parameter, const char *fo
     return false;
 }
 
+bool refuse_as_library(refusal *why, kq_status status, const char *parameter) {
+    return refuse(why, status == KQ_ERROR_MEMORY ? 500 : 400, parameter, "%s", kq_last_error());
+}
+
 json_t *refusal_json(const refusal *why) {
     const char *type = why->status >= 500   ? "server_error"
                        : why->status == 429 ? "rate_limit_error"

@@ -45,20 +45,27 @@ static void replace_lone_surrogates(char *at) {
     }
 }
 
+/* One at a time, so that Jansson stops at its first failed allocation: it would go on, and drop bytes. */
+static size_t next_byte(void *byte, size_t room, void *user) {
+    (void)room;
+    text *rest = user;
+    if (!rest->size || memory_ran_out()) return 0;
+    *(char *)byte = *rest->data++;
+    rest->size--;
+    return 1;
+}
+
 static bool parse_body(buffer *body, api_request *request, refusal *why) {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     if (!body->size) return refuse(why, 400, NULL, "the body is empty");
     const size_t start = strncmp(body->data, byte_order_mark, 3) ? 0 : 3;
     replace_lone_surrogates(body->data);
     json_error_t error;
-    request->body = json_loadb(body->data + start, body->size - start, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
+    text rest = {body->data + start, body->size - start};
+    request->body = json_load_callback(next_byte, &rest, JSON_ALLOW_NUL | JSON_DECODE_ANY, &error);
     if (!request->body)
         return refuse(why, 400, NULL, "the body is not JSON: %s, at byte %d", error.text, error.position);
     return json_is_object(request->body) || refuse(why, 400, NULL, "the body must be a JSON object");
-}
-
-static bool refuse_as_library(refusal *why, kq_status status, const char *parameter) {
-    return refuse(why, status == KQ_ERROR_MEMORY ? 500 : 400, parameter, "%s", kq_last_error());
 }
 
 static bool is_text(const json_t *value, const char *word) {
@@ -115,6 +122,7 @@ static bool read_text(const server *shared, api_request *request, refusal *why) 
         if (status != KQ_OK) return refuse_as_library(why, status, "prompt");
     } else {
         request->tokens = allocate(count, sizeof *request->tokens);
+        if (!request->tokens) return false;
         for (size_t i = 0; i < count; i++) {
             const json_t *item = json_array_get(prompt, i);
             const json_int_t id = json_is_integer(item) ? json_integer_value(item) : -1;

@@ -29,9 +29,11 @@ typedef struct {
     char parameter[64], message[512];
 } refusal;
 
-/* Fills `why`, and returns false. `parameter` may be NULL. */
+/* Fills `why`, and returns false. `parameter` may be NULL. Once memory has run out, a refusal may leave `why` unset. */
 __attribute__((format(printf, 4, 5))) bool refuse(refusal *why, unsigned status, const char *parameter,
                                                   const char *format, ...);
+/* With the message of a call that gave this status. */
+bool refuse_as_library(refusal *why, kq_status status, const char *parameter);
 json_t *refusal_json(const refusal *why);
 
 /* Answers on a listening socket, with a thread for each connection. */

@@ -1,5 +1,6 @@
 /* When an allocation fails, Jansson reports a syntax error, or drops a byte of a string and goes on. Only errno tells,
- * and parsing a number clears that, so Jansson gets one byte at a time and errno is read in between. */
+ * and parsing a number clears that, so Jansson gets one byte at a time and errno is read in between. That makes a
+ * large tokenizer.json about a third slower to parse. */
 #include "base/json.h"
 
 #include <errno.h>

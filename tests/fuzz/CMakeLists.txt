@@ -7,8 +7,9 @@ set(mutations_reply 5000)
 
 set(app ${PROJECT_SOURCE_DIR}/app)
 set(src ${PROJECT_SOURCE_DIR}/src)
-file(GLOB request_sources ${app}/serve/request.c ${app}/serve/parameters.c ${app}/serve/refusal.c ${app}/buffer.c
-     ${app}/chat_template.c ${app}/input.c ${app}/options.c ${app}/progress.c ${app}/support.c)
+file(GLOB request_sources ${app}/serve/request.c ${app}/serve/parameters.c ${app}/serve/refusal.c
+     ${app}/allocation.c ${app}/buffer.c ${app}/chat_template.c ${app}/input.c ${app}/options.c ${app}/progress.c
+     ${app}/support.c)
 include_directories(${app})
 link_libraries(test_support)
 add_library(fuzz_support OBJECT fuzz.c)

@@ -9,9 +9,13 @@ import sys
 import pytest
 
 
-def install(build, prefix, *flags):
+def skip_if_sanitized(build, reason):
     if re.search(r"^CMAKE_C_FLAGS:.*-fsanitize", (build / "CMakeCache.txt").read_text(), re.MULTILINE):
-        pytest.skip("a sanitized library loads only in a sanitized program")
+        pytest.skip(reason)
+
+
+def install(build, prefix, *flags):
+    skip_if_sanitized(build, "a sanitized library loads only in a sanitized program")
     subprocess.run(["cmake", "--install", build, "--prefix", prefix, *flags], check=True)
 
 
