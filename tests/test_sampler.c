@@ -1,11 +1,14 @@
 /* The sampler against the probabilities that its settings define. */
+#include <float.h>
 #include <math.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/compiler.h"
 #include "base/random.h"
 #include "gguf/writer.h"
 #include "support/test.h"
+#include "text/candidates.h"
 
 enum { FEW = 5, DRAWS = 20000, MANY = 5003 };
 
@@ -78,10 +81,81 @@ static void top_k_keeps_the_best_in_any_order_of_logits(void **state) {
     }
 }
 
+enum { SHAPES = 6 };
+
+/* Spread evenly, tied, all equal, crowded under one favourite, partly masked, and of every magnitude. */
+static void draw_logits(int shape, float *logits) {
+    uint64_t random = 3;
+    for (int i = 0; i < MANY; i++) {
+        const float x = kq_random_signed(&random), masked = i % 3 ? -1e30f : -INFINITY;
+        logits[i] = (const float[SHAPES]){
+            6 * x, roundf(3 * x), 1, i == 77 ? 9 : x / 1e4f, i % 2 ? masked : x, -ldexpf(1, (int)(120 * x))}[shape];
+    }
+}
+
+static int better_first(const void *a, const void *b, void *logits) {
+    const int i = *(const int *)a, j = *(const int *)b;
+    const float *x = logits;
+    return x[i] == x[j] ? i - j : x[i] > x[j] ? -1 : 1;
+}
+
+static void sort_tokens(float *logits, int *order) {
+    for (int i = 0; i < MANY; i++) order[i] = i;
+    qsort_r(order, MANY, sizeof *order, better_first, logits);
+}
+
+/* Each goal lies halfway through a token's weight, where no rounding can move the cut. */
+static void a_cut_keeps_what_a_sort_would(void **state) {
+    (void)state;
+    static const int counts[] = {1, 2, 40, 700, 1600};
+    kq_candidates list, spare, peaks;
+    assert_true(kq_candidates_allocate(&list, MANY) && kq_candidates_allocate(&spare, MANY) &&
+                kq_candidates_allocate(&peaks, KQ_COLUMNS));
+    for (int trial = 0; trial < 2 * SHAPES; trial++) {
+        float logits[MANY];
+        int order[MANY];
+        draw_logits(trial / 2, logits);
+        sort_tokens(logits, order);
+        for (const int *count = counts; count < counts + KQ_COUNT(counts); count++) {
+            const float best = kq_fill(&list, logits, MANY, &peaks);
+            double sums[KQ_DIVIDE_UP(MANY, KQ_CANDIDATE_BLOCK)], goal = 0;
+            kq_weigh(&list, best, (float)(trial % 2), -FLT_MAX, sums);
+            for (int i = 0; i < *count; i++) goal += list.weights[order[i]] / (i + 1 < *count ? 1.0 : 2.0);
+            const float floor = kq_cut(&list, best, -FLT_MAX, goal, &spare);
+            for (int i = 0; i < MANY; i++) assert_int_equal(list.logits[order[i]] >= floor, i < *count);
+        }
+    }
+    kq_candidates_free(&list), kq_candidates_free(&spare), kq_candidates_free(&peaks);
+}
+
+/* Half of the first draws land outside top-p. The better and the worse half of those inside must get their shares. */
+static void top_p_keeps_the_odds_among_many(void **state) {
+    (void)state;
+    enum { TRIES = 3000 };
+    for (int trial = 0; trial < 8; trial++) {
+        const kq_sampling settings = {.temperature = 2, .top_k = trial % 2 * 3001, .top_p = 0.6f};
+        float logits[MANY];
+        int order[MANY], counts[MANY] = {0}, kept = 0, inside = 0, better = 0;
+        draw_logits(trial / 2, logits);
+        sort_tokens(logits, order);
+        double total = 0, halves[2] = {0};
+        for (int i = 0; i < (settings.top_k ? settings.top_k : MANY); i++) total += exp((double)logits[order[i]]);
+        for (double sum = 0; sum < 0.6 * total; kept++) sum += exp((double)logits[order[kept]]);
+        tally(settings, logits, MANY, TRIES, counts);
+        for (int i = 0; i < kept; i++) {
+            halves[2 * i / kept] += exp(logits[order[i]] / 2.0);
+            inside += counts[order[i]], better += 2 * i < kept ? counts[order[i]] : 0;
+        }
+        const double share = halves[0] / (halves[0] + halves[1]);
+        assert_int_equal(inside, TRIES);
+        assert_true(fabs(better - TRIES * share) <= 4 * sqrt(TRIES * share * (1 - share)));
+    }
+}
+
 static void a_pick_depends_on_seed_and_position_alone(void **state) {
     (void)state;
     /* Pinned, so that a machine or a change that alters what a seed means is noticed. */
-    static const kq_token pinned[] = {801, 1124, 233, 1413, 901, 1912};
+    static const kq_token pinned[] = {1667, 4722, 2213, 4896, 1376, 4852};
     float logits[MANY];
     uint64_t random = 2;
     for (int i = 0; i < MANY; i++) logits[i] = 4 * kq_random_signed(&random);
@@ -162,6 +236,8 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(frequencies_follow_the_settings),
         cmocka_unit_test(top_k_keeps_the_best_in_any_order_of_logits),
+        cmocka_unit_test(a_cut_keeps_what_a_sort_would),
+        cmocka_unit_test(top_p_keeps_the_odds_among_many),
         cmocka_unit_test(a_pick_depends_on_seed_and_position_alone),
         cmocka_unit_test(penalties_see_their_window),
         cmocka_unit_test(masked_and_extreme_logits_are_safe),

@@ -1,30 +1,32 @@
-/* Picks a token: penalties, top-k, top-p, min-p, temperature, then one draw. Probabilities are integers made with
- * kq_exp, so their sums are exact and the pick is the same on every machine. */
+/* Picks a token: penalties, top-k, top-p, min-p, temperature, then one draw. */
+#include <float.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
 #include "base/exact.h"
 #include "base/random.h"
+#include "text/candidates.h"
 #include "text/sampling.h"
 
-/* The weight of the likeliest token. Weights of MAX_VOCABULARY tokens add up to less than 2^63. */
-#define FULL_WEIGHT 0x1p40f
-enum { MAX_VOCABULARY = 1 << 22, SCAN_BLOCK = 64, MIN_SPARE_CANDIDATES = 192 };
-
-typedef struct {
-    uint32_t key; /* lower for a higher logit */
-    kq_token token;
-} candidate;
+enum { MAX_VOCABULARY = 1 << 22 };
 
 struct kq_sampler {
     kq_sampling settings;
-    size_t vocabulary, keep, room;
-    candidate *candidates, *spare; /* [room] */
-    uint64_t *sums;                /* [keep]: running totals of the candidates' weights */
-    float *penalized;              /* [vocabulary], with penalties only */
-    uint32_t *occurrences;         /* the same; all zero between calls */
+    size_t vocabulary, top_k;
+    float least_gap; /* of a logit less the best, by min-p */
+    kq_candidates list, spare, peaks;
+    double *sums;          /* of the list's blocks */
+    uint32_t *occurrences; /* [vocabulary], with penalties only; all zero between calls */
 };
+
+/* By bisection, since libm's logarithm differs between machines. */
+static float logarithm(float share) {
+    float low = -87, high = 0;
+    for (int i = 0; i < 32; i++) *(kq_exp((low + high) / 2) < share ? &low : &high) = (low + high) / 2;
+    return high;
+}
 
 kq_status kq_sampler_create(const kq_sampling *sampling, int vocabulary, kq_sampler **sampler) {
     *sampler = NULL;
@@ -37,18 +39,13 @@ kq_status kq_sampler_create(const kq_sampling *sampling, int vocabulary, kq_samp
     const int top_k = kq_sampling_keeps_one(sampling) ? 1 : sampling->top_k;
     made->settings = *sampling;
     made->vocabulary = vocabulary;
-    made->keep = top_k ? KQ_MIN(top_k, vocabulary) : vocabulary;
-    made->room = KQ_MIN(2 * made->keep + MIN_SPARE_CANDIDATES, made->vocabulary + 1);
-    made->candidates = calloc(made->room, sizeof *made->candidates);
-    made->spare = calloc(made->room, sizeof *made->spare);
-    made->sums = calloc(made->keep, sizeof *made->sums);
-    bool allocated = made->candidates && made->spare && made->sums;
-    if (kq_sampling_has_penalties(sampling)) {
-        made->penalized = calloc(vocabulary, sizeof *made->penalized);
-        made->occurrences = calloc(vocabulary, sizeof *made->occurrences);
-        allocated = allocated && made->penalized && made->occurrences;
-    }
-    if (!allocated) {
+    made->top_k = top_k ? top_k : vocabulary;
+    made->least_gap = sampling->min_p > 0 ? logarithm(sampling->min_p) : -INFINITY;
+    made->sums = calloc(KQ_DIVIDE_UP(vocabulary, KQ_CANDIDATE_BLOCK), sizeof *made->sums);
+    const bool penalizes = kq_sampling_has_penalties(sampling);
+    if (penalizes) made->occurrences = calloc(vocabulary, sizeof *made->occurrences);
+    if (!made->sums || (penalizes && !made->occurrences) || !kq_candidates_allocate(&made->list, vocabulary) ||
+        !kq_candidates_allocate(&made->spare, vocabulary) || !kq_candidates_allocate(&made->peaks, KQ_COLUMNS)) {
         kq_sampler_free(made);
         return kq_out_of_memory();
     }
@@ -58,10 +55,10 @@ kq_status kq_sampler_create(const kq_sampling *sampling, int vocabulary, kq_samp
 
 void kq_sampler_free(kq_sampler *sampler) {
     if (!sampler) return;
-    free(sampler->candidates);
-    free(sampler->spare);
+    kq_candidates_free(&sampler->list);
+    kq_candidates_free(&sampler->spare);
+    kq_candidates_free(&sampler->peaks);
     free(sampler->sums);
-    free(sampler->penalized);
     free(sampler->occurrences);
     free(sampler);
 }
@@ -70,7 +67,8 @@ static const float *penalize(kq_sampler *sampler, const float *logits, const kq_
     const kq_sampling *settings = &sampler->settings;
     const size_t window = settings->penalty_window < 0 ? length : KQ_MIN(length, (size_t)settings->penalty_window);
     const float repeat = settings->repeat_penalty != 0 ? settings->repeat_penalty : 1;
-    memcpy(sampler->penalized, logits, sampler->vocabulary * sizeof *logits);
+    float *penalized = sampler->list.logits;
+    memcpy(penalized, logits, sampler->vocabulary * sizeof *logits);
 
     for (size_t i = length - window; i < length; i++)
         if ((size_t)history[i] < sampler->vocabulary) sampler->occurrences[history[i]]++;
@@ -79,93 +77,63 @@ static const float *penalize(kq_sampler *sampler, const float *logits, const kq_
         if (token >= sampler->vocabulary || !sampler->occurrences[token]) continue;
         const float logit = logits[token] > 0 ? logits[token] / repeat : logits[token] * repeat;
         const float cost = (float)sampler->occurrences[token] * settings->frequency_penalty;
-        sampler->penalized[token] = logit - (cost + settings->presence_penalty);
+        penalized[token] = logit - (cost + settings->presence_penalty);
         sampler->occurrences[token] = 0;
     }
-    return sampler->penalized;
+    return penalized;
 }
 
-/* A stable radix sort, so that the lower token wins a tie. Returns how many candidates to keep. */
-static size_t sort_candidates(kq_sampler *sampler, size_t count) {
-    for (int shift = 0; shift < 32; shift += 8) {
-        candidate *from = sampler->candidates, *to = sampler->spare;
-        uint32_t starts[257] = {0};
-        for (size_t i = 0; i < count; i++) starts[(from[i].key >> shift & 255) + 1]++;
-        for (int digit = 1; digit < 256; digit++) starts[digit] += starts[digit - 1];
-        for (size_t i = 0; i < count; i++) to[starts[from[i].key >> shift & 255]++] = from[i];
-        sampler->candidates = to;
-        sampler->spare = from;
+static float cut_to_count(kq_sampler *sampler, kq_candidates *list, float best, float floor) {
+    kq_weigh(list, best, 0, floor, sampler->sums);
+    return kq_cut(list, best, floor, (double)sampler->top_k, &sampler->spare);
+}
+
+/* Returns the floor. */
+static float apply_top_k(kq_sampler *sampler, float best) {
+    float floor = -FLT_MAX;
+    if (sampler->top_k < sampler->peaks.count) {
+        /* The peaks are logits too, so at least k tokens are as good as the kth of them, and seldom many more. */
+        floor = cut_to_count(sampler, &sampler->peaks, best, floor);
+        kq_gather(&sampler->list, floor, best, false, &sampler->list);
     }
-    return KQ_MIN(count, sampler->keep);
+    return sampler->top_k < sampler->list.count ? cut_to_count(sampler, &sampler->list, best, floor) : floor;
 }
 
-static bool any_above(const float *block, float bar) {
-    typedef float four_floats __attribute__((vector_size(16), aligned(4), may_alias));
-    int32_t __attribute__((vector_size(16))) any = {0};
-    KQ_UNROLL
-    for (int i = 0; i < SCAN_BLOCK / 4; i++) any |= ((const four_floats *)block)[i] > bar;
-    return any[0] | any[1] | any[2] | any[3];
+/* The candidate at `point` along the weights. Where rounding leaves the point past the end, it is the last. */
+static size_t find_point(const kq_candidates *list, const double *sums, double point) {
+    size_t first = 0, found = 0;
+    double within = point;
+    for (size_t at = 0; at < list->count && point >= 0; at += KQ_CANDIDATE_BLOCK, point -= *sums++)
+        if (*sums > 0) first = at, within = point;
+    for (size_t i = first; i < KQ_MIN(list->count, first + KQ_CANDIDATE_BLOCK) && within >= 0;
+         within -= list->weights[i++])
+        if (list->weights[i] > 0) found = i;
+    return found;
 }
 
-/* Sorts the best tokens into sampler->candidates. Each time they fill up, the worst one kept sets the bar for the rest,
- * so most blocks are passed over. A NaN or minus infinity never clears the bar. */
-static size_t select_candidates(kq_sampler *sampler, const float *logits) {
-    float bar = -kq_float_of(KQ_INFINITY_BITS);
-    size_t count = 0;
-    for (size_t first = 0; first < sampler->vocabulary; first += SCAN_BLOCK) {
-        const size_t end = KQ_MIN(first + SCAN_BLOCK, sampler->vocabulary);
-        if (end - first == SCAN_BLOCK && !any_above(logits + first, bar)) continue;
-        for (size_t token = first; token < end; token++) {
-            if (!(logits[token] > bar)) continue;
-            sampler->candidates[count++] = (candidate){~kq_order_key(logits[token]), (kq_token)token};
-            if (count < sampler->room) continue;
-            count = sort_candidates(sampler, count);
-            bar = logits[sampler->candidates[count - 1].token];
-        }
-    }
-    return sort_candidates(sampler, count);
+static size_t draw(kq_sampler *sampler, float best, float floor, uint64_t *random) {
+    const float rate = 1 / kq_max(sampler->settings.temperature, FLT_MIN);
+    const double total = kq_weigh(&sampler->list, best, rate, floor, sampler->sums);
+    return find_point(&sampler->list, sampler->sums, (double)(kq_random(random) >> 11) * 0x1p-53 * total);
 }
 
-/* Fills sampler->sums, and returns how many of the candidates weigh anything. The first always does. */
-static size_t weigh(kq_sampler *sampler, const float *logits, size_t count, float temperature) {
-    const float best = logits[sampler->candidates[0].token];
-    uint64_t total = 0;
-    for (size_t i = 0; i < count; i++) {
-        const float logit = logits[sampler->candidates[i].token];
-        const int64_t weight = (int64_t)((logit == best ? 1 : kq_exp((logit - best) / temperature)) * FULL_WEIGHT);
-        if (!weight) return i;
-        sampler->sums[i] = total += weight;
-    }
-    return count;
-}
-
-/* Applies top-p and min-p, which both look at the probabilities before temperature. */
-static size_t cut_tail(kq_sampler *sampler, const float *logits, size_t count) {
-    const kq_sampling *settings = &sampler->settings;
-    if (settings->top_p == 1 && settings->min_p == 0) return count;
-    count = weigh(sampler, logits, count, 1);
-    const uint64_t *sums = sampler->sums, least = (uint64_t)(settings->min_p * FULL_WEIGHT);
-    const double enough = (double)settings->top_p * (double)sums[count - 1];
-    size_t kept = 1;
-    while (kept < count && (double)sums[kept - 1] < enough && sums[kept] - sums[kept - 1] >= least) kept++;
-    return kept;
-}
-
-/* The number for a position needs none of the earlier ones, so a position may be sampled again or out of turn. */
-static uint64_t random_at(uint64_t seed, size_t position) {
-    uint64_t state = kq_random(&seed) ^ position;
-    return kq_random(&state);
+/* A draw that ignores top-p mostly lands within it, and to check that is cheaper than to find the cut. One that lands
+ * outside is made again inside, so the odds are the same. Top-p and min-p see the probabilities before temperature. */
+static size_t draw_within_top_p(kq_sampler *sampler, float best, float floor, uint64_t *random) {
+    kq_candidates *list = &sampler->list;
+    const float top_p = sampler->settings.top_p, likely = kq_max(best + sampler->least_gap, floor);
+    const size_t pick = draw(sampler, best, likely, random);
+    if (top_p == 0 || top_p == 1 || kq_share_of_rivals(list, best, floor, pick) < top_p) return pick;
+    floor = kq_cut(list, best, likely, top_p * kq_weigh(list, best, 1, floor, sampler->sums), &sampler->spare);
+    return list->logits[pick] >= floor ? pick : draw(sampler, best, floor, random);
 }
 
 kq_token kq_sample(kq_sampler *sampler, const float *logits, const kq_token *history, size_t length) {
-    if (sampler->penalized) logits = penalize(sampler, logits, history, length);
-    size_t count = select_candidates(sampler, logits), pick = 0;
-    if (!count) return -1;
-    if (count > 1) {
-        count = weigh(sampler, logits, cut_tail(sampler, logits, count), sampler->settings.temperature);
-        const uint64_t random = random_at(sampler->settings.seed, length);
-        const uint64_t point = (uint64_t)((unsigned __int128)random * sampler->sums[count - 1] >> 64);
-        while (sampler->sums[pick] <= point) pick++;
-    }
-    return sampler->candidates[pick].token;
+    if (sampler->occurrences) logits = penalize(sampler, logits, history, length);
+    const float best = kq_fill(&sampler->list, logits, sampler->vocabulary, &sampler->peaks);
+    if (best == -INFINITY) return -1;
+    /* A position's numbers need none of the earlier ones, so it may be sampled again or out of turn. */
+    uint64_t seed = sampler->settings.seed, random = kq_random(&seed) ^ length;
+    const size_t pick = draw_within_top_p(sampler, best, apply_top_k(sampler, best), &random);
+    return sampler->list.gathered ? sampler->list.places[pick] : (kq_token)pick;
 }
