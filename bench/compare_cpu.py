@@ -73,11 +73,11 @@ def time_rates(arguments: argparse.Namespace, model: Path, program: Program) -> 
     return figures
 
 
-def time_start_up(arguments: argparse.Namespace, model: Path, program: Program) -> Figures:
-    """A whole process that loads the model and reads a short prompt. llama-bench's least context is 256."""
-    peers = ["-p", FIRST_PROMPT_TOKENS, "-n", 0, "-r", 1]
+def time_process(arguments: argparse.Namespace, model: Path, program: Program, generated: int) -> tuple[Figure, Figure]:
+    """Milliseconds and peak MiB of a process that loads the model, reads a short prompt and generates."""
+    peers = ["-p", 0, "-n", 0, "-pg", f"{FIRST_PROMPT_TOKENS},{generated - 1}", "-r", 1]
     job = {
-        OURS: ["run", "-p", FIRST_PROMPT, "-n", 1, "-c", 256],
+        OURS: ["run", "-p", FIRST_PROMPT, "-n", generated, "--ignore-eos", "-c", 256],  # llama-bench's least context
         LLAMA: [*peers, "--no-warmup"],
         IK: [*peers, "-w", 0],
     }[program.name]
@@ -87,10 +87,14 @@ def time_start_up(arguments: argparse.Namespace, model: Path, program: Program) 
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         sys.exit(f"this failed: {' '.join(command)}")
-    return {
-        "first token, ms": Figure(1000 * (time.perf_counter() - start)),
-        "peak RSS, MiB": Figure(usage.ru_maxrss / 1024),
-    }
+    return Figure(1000 * (time.perf_counter() - start)), Figure(usage.ru_maxrss / 1024)
+
+
+def time_start_up(arguments: argparse.Namespace, model: Path, program: Program) -> Figures:
+    """The longer run shows what a program puts off until after its first token."""
+    first, _ = time_process(arguments, model, program, 1)
+    whole, peak = time_process(arguments, model, program, max(arguments.generated, 1))
+    return {"first token, ms": first, f"{arguments.generated} tokens, ms": whole, "peak RSS, MiB": peak}
 
 
 def take_turns(

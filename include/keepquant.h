@@ -272,6 +272,10 @@ typedef struct {
     bool expand;            /* decode the weights to bf16 and keep activations in float */
     int cache_bits;         /* of each cached key and value: 16, or 8 for half the memory and other logits; 0 for 16 */
 
+    /* For an early first token on the CPU: leave each matrix in the file until a second step uses it. If the file is
+     * written to meanwhile, a step that needs it fails with KQ_ERROR_IO. Other devices ignore this. */
+    bool lazy;
+
     /* For a kq_generator: */
     bool speculation; /* draft tokens ahead, with the file's MTP block if it can be loaded too */
     int checkpoints;  /* saved recurrent states, shared by the sequences; KQ_AUTOMATIC picks a number that fits */

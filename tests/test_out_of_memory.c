@@ -169,7 +169,7 @@ static kq_status converse(void) {
 }
 
 static kq_status generate(void) {
-    const kq_model_options options = {.context = 16, .speculation = true, .checkpoints = 1};
+    const kq_model_options options = {.context = 16, .lazy = true, .speculation = true, .checkpoints = 1};
     const kq_request request = {(kq_token[]){1, 2, 3},      3,          (int[]){2},      1,
                                 kq_sampling_defaults(NULL), .limit = 2, .logprobs = true};
     kq_device *device = NULL;

@@ -96,6 +96,9 @@ struct kq_backend {
      * transfer and no wait. `wait` waits for that stream. */
     kq_status (*enqueue)(kq_device *device, const kq_schedule *schedule, int tokens, void *stream);
     kq_status (*wait)(kq_device *device, void *stream);
+
+    /* Optional: whether `run` can read this weight from its file, as program/deferred.h has it, with no upload. */
+    bool (*can_defer)(const kq_device *device, const kq_weight *weight);
 };
 
 extern const kq_backend kq_ref_backend, kq_cpu_backend, kq_cuda_backend, kq_rocm_backend, kq_tt_backend;

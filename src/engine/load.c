@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "engine/engine.h"
-#include "gguf/gguf.h"
+#include "gguf/mapping.h"
 #include "program/upload.h"
 
 static double mebibytes(uint64_t bytes) { return (double)bytes / (1 << 20); }
@@ -65,21 +65,37 @@ static void release_blocks(void *user, const void *blocks, size_t size) {
         progress->options->progress(progress->options->progress_user, progress->done, progress->total);
 }
 
-static kq_status upload_weight(kq_device *device, const kq_constant *constant, upload_progress *progress) {
+static kq_weight_source source_of(const kq_constant *constant) {
     const kq_weight *weight = &constant->weight;
     const kq_origin *origin = &constant->origin;
-    kq_weight_source source = {origin->format, kq_weight_blocks(weight), .sent = release_blocks, .user = progress,
-                               .skipped_rows = origin->skipped_rows};
+    kq_weight_source source = {origin->format, kq_weight_blocks(weight), .skipped_rows = origin->skipped_rows};
     if (origin->expert_rows != weight->rows)
         source.expert_stride = (size_t)origin->expert_rows * kq_row_bytes(origin->format, weight->columns);
-    return kq_upload_weight(device, weight, &source);
+    return source;
+}
+
+static kq_status defer_weights(kq_model *model, const kq_file *file) {
+    for (kq_constant *constant = model->forecast.program.constants; constant; constant = constant->next) {
+        if (constant->is_vector) continue;
+        kq_weight_source source = source_of(constant);
+        const kq_mapping *mapping = source.file = kq_gguf_mapping_of(file, source.blocks);
+        if (mapping->descriptor >= 0) source.read = kq_mapping_read;
+        KQ_TRY(kq_defer_weight(model->device, &constant->weight, &source));
+    }
+    return KQ_OK;
+}
+
+static kq_status upload_weight(kq_device *device, const kq_constant *constant, upload_progress *progress) {
+    kq_weight_source source = source_of(constant);
+    source.sent = release_blocks, source.user = progress;
+    return constant->weight.deferred ? KQ_OK : kq_upload_weight(device, &constant->weight, &source);
 }
 
 static kq_status upload_constants(kq_model *model, const kq_model_options *options) {
     const kq_constant *constants = model->forecast.program.constants;
     upload_progress progress = {options};
     for (const kq_constant *constant = constants; constant; constant = constant->next)
-        if (!constant->is_vector)
+        if (!constant->is_vector && !constant->weight.deferred)
             progress.total += kq_row_bytes(constant->origin.format, constant->weight.columns) * constant->weight.rows *
                               constant->weight.experts;
     for (const kq_constant *constant = constants; constant; constant = constant->next) {
@@ -104,6 +120,7 @@ static kq_status load(kq_model *model, const kq_file *file, kq_model_options opt
 
     KQ_TRY(allocate_host_memory(model));
     KQ_TRY(backend->allocate(device, forecast->plan.total, false, &model->memory));
+    if (options.lazy) KQ_TRY(defer_weights(model, file));
     kq_plan_place(&forecast->program, &forecast->plan, model->memory, model->schedules);
     KQ_TRY(upload_constants(model, &options));
     for (; backend->prepare && model->prepared < forecast->program.stage_count; model->prepared++)
@@ -131,6 +148,8 @@ void kq_model_free(kq_model *model) {
     const kq_backend *backend = model->device->backend;
     for (int i = 0; i < model->prepared && backend->forget; i++) backend->forget(model->device, &model->schedules[i]);
     if (model->memory) backend->release(model->device, model->memory, model->forecast.plan.total, false);
+    for (const kq_constant *constant = model->forecast.program.constants; constant; constant = constant->next)
+        if (!constant->is_vector) free(constant->weight.deferred);
     kq_forecast_clear(&model->forecast);
     free(model->sequences);
     free(model->histories);

@@ -197,6 +197,12 @@ const kq_gguf_tensor *kq_gguf_tensor_at(const kq_file *file, size_t index) {
     return index < file->tensor_count ? (const kq_gguf_tensor *)file->tensors[index] : NULL;
 }
 
+const kq_mapping *kq_gguf_mapping_of(const kq_file *file, const void *data) {
+    const kq_shard *shard = file->shards;
+    while ((uintptr_t)data - (uintptr_t)shard->file.bytes >= shard->file.size) shard++;
+    return &shard->file;
+}
+
 void kq_gguf_release(const void *data, size_t size) {
     const size_t lead = (uintptr_t)data % (size_t)sysconf(_SC_PAGESIZE);
     if (size) madvise((char *)data - lead, lead + size, MADV_DONTNEED);

@@ -84,5 +84,8 @@ kq_status kq_gguf_integer(const kq_gguf_value *value, size_t index, int64_t *int
 kq_status kq_gguf_real(const kq_gguf_value *value, size_t index, double *real);
 kq_status kq_gguf_string(const kq_gguf_value *value, size_t index, kq_string *string);
 
+/* The mapping that holds a tensor's bytes. */
+const struct kq_mapping *kq_gguf_mapping_of(const kq_file *file, const void *data);
+
 /* Drops mapped pages from the process's resident set. They can still be read. Only for a tensor's own bytes. */
 void kq_gguf_release(const void *data, size_t size);

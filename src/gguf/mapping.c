@@ -11,6 +11,8 @@
 #include "base/compiler.h"
 #include "base/error.h"
 
+enum { SPARE_DESCRIPTORS = 256 }; /* a model may have more shards than a process may have files open */
+
 static kq_status map_descriptor(const char *path, int descriptor, kq_mapping *mapping) {
     struct stat facts;
     if (fstat(descriptor, &facts)) return kq_fail(KQ_ERROR_IO, "cannot read %s: %m", path);
@@ -24,7 +26,7 @@ static kq_status map_descriptor(const char *path, int descriptor, kq_mapping *ma
         const kq_status status = errno == ENOMEM ? KQ_ERROR_MEMORY : KQ_ERROR_IO;
         return kq_fail(status, "cannot map %s: %m", path);
     }
-    *mapping = (kq_mapping){bytes, (size_t)facts.st_size};
+    *mapping = (kq_mapping){bytes, (size_t)facts.st_size, -1, facts.st_mtim};
     return KQ_OK;
 }
 
@@ -34,13 +36,32 @@ kq_status kq_map(const char *path, kq_mapping *mapping) {
     const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (descriptor < 0) return kq_fail(KQ_ERROR_IO, "cannot open %s: %m; check the path", path);
     const kq_status status = map_descriptor(path, descriptor, mapping);
-    close(descriptor);
+    if (status == KQ_OK && descriptor < SPARE_DESCRIPTORS) mapping->descriptor = descriptor;
+    else close(descriptor);
     return status;
 }
 
 void kq_unmap(kq_mapping *mapping) {
     if (mapping->bytes) munmap((void *)mapping->bytes, mapping->size);
+    if (mapping->bytes && mapping->descriptor >= 0) close(mapping->descriptor);
     *mapping = (kq_mapping){0};
+}
+
+int kq_mapping_read(const void *mapping, const void *bytes, size_t size, void *to) {
+    const kq_mapping *file = mapping;
+    const off_t offset = (const uint8_t *)bytes - file->bytes;
+    for (size_t done = 0; done < size;) {
+        const ssize_t count = pread(file->descriptor, (char *)to + done, size - done, offset + (off_t)done);
+        if (!count) return ESTALE;
+        if (count > 0) done += (size_t)count;
+        else if (errno != EINTR) return errno;
+    }
+    /* A write sets the time before it changes a byte, so this comes after the read. */
+    struct stat facts;
+    if (fstat(file->descriptor, &facts)) return errno;
+    const bool same_time =
+        facts.st_mtim.tv_sec == file->modified.tv_sec && facts.st_mtim.tv_nsec == file->modified.tv_nsec;
+    return same_time && (size_t)facts.st_size == file->size ? 0 : ESTALE;
 }
 
 const char *kq_failed_download(const kq_mapping *mapping) {

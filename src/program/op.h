@@ -4,13 +4,16 @@
 
 #include "format/format.h"
 
+typedef struct kq_deferred kq_deferred;
+
 /* A stack of matrices in one format. A vector (a norm, a bias, a filter) is a kq_vector instead. */
 typedef struct {
     const char *name;
     const kq_format *format; /* as resident */
     int columns, rows;
-    int experts; /* 1 for a plain matrix */
-    void *data;  /* in the back end's own layout */
+    int experts;           /* 1 for a plain matrix */
+    void *data;            /* in the back end's own layout */
+    kq_deferred *deferred; /* NULL unless a lazy load left the weight in its file */
 } kq_weight;
 
 /* 32-bit elements, as they are on the host. */

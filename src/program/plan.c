@@ -17,14 +17,22 @@ static void place_constant(const kq_device *device, kq_constant *constant, uint6
     *end = add_bytes(*end, 1, aligned(constant->size));
 }
 
+static void place_vectors(const kq_device *device, const kq_op *op, uint64_t *end) {
+    const kq_operands operands = kq_operands_of(op);
+    for (const kq_vector *const *vector = operands.vectors; *vector; vector++)
+        place_constant(device, kq_constant_of(*vector), end);
+}
+
 /* A GPU prefetches what follows the weight it reads. So a tied table lies where the head streams it. */
 static uint64_t plan_constants(kq_program *program, const kq_device *device) {
     uint64_t end = 0;
     for (kq_constant *constant = program->constants; constant; constant = constant->next) constant->size = 0;
+    /* Among weights that a lazy load leaves out, each vector would make it fill a huge page. */
+    for (const kq_op *op = program->ops; device->backend->can_defer && op < program->ops + program->op_count; op++)
+        place_vectors(device, op, &end);
     for (const kq_op *op = program->ops; op < program->ops + program->op_count; op++) {
         const kq_operands operands = kq_operands_of(op);
-        for (const kq_vector *const *vector = operands.vectors; *vector; vector++)
-            place_constant(device, kq_constant_of(*vector), &end);
+        place_vectors(device, op, &end);
         for (const kq_weight *const *weight = operands.weights; *weight; weight++)
             if (op->kind == KQ_OP_MATMUL || !kq_constant_of(*weight)->multiplied)
                 place_constant(device, kq_constant_of(*weight), &end);
@@ -92,7 +100,7 @@ static void place_views(const kq_op *op) {
     const kq_operands operands = kq_operands_of(op);
     for (const kq_weight *const *weight = operands.weights; *weight; weight++) {
         kq_constant *view = kq_constant_of(*weight);
-        if (view->whole) view->weight.data = view->whole->data;
+        if (view->whole) view->weight.data = view->whole->data, view->weight.deferred = view->whole->deferred;
     }
 }
 

@@ -27,12 +27,23 @@ static void restage(const kq_weight *weight, const kq_format *format, const uint
     }
 }
 
+static bool needs_staging(const kq_weight *weight, const kq_weight_source *source) {
+    return weight->format != source->format || source->skipped_rows;
+}
+
+static size_t row_stride_of(const kq_weight *weight, const kq_weight_source *source) {
+    return kq_row_bytes(source->format, weight->columns) * (size_t)(1 + source->skipped_rows);
+}
+
+static size_t expert_stride_of(const kq_weight *weight, const kq_weight_source *source) {
+    return source->expert_stride ? source->expert_stride : row_stride_of(weight, source) * (size_t)weight->rows;
+}
+
 /* Sends parts no larger than `most`, through `staging` unless that is NULL. */
 static kq_status send_parts(kq_device *device, const kq_weight *weight, const kq_weight_source *source,
                             kq_weight_part most, uint8_t *staging) {
     const size_t row_bytes = kq_row_bytes(source->format, weight->columns);
-    const size_t row_stride = row_bytes * (size_t)(1 + source->skipped_rows);
-    const size_t expert_stride = source->expert_stride ? source->expert_stride : row_stride * (size_t)weight->rows;
+    const size_t row_stride = row_stride_of(weight, source), expert_stride = expert_stride_of(weight, source);
     for (int64_t expert = 0; expert < weight->experts; expert += most.experts) {
         for (int64_t row = 0; row < weight->rows; row += most.rows) {
             const uint8_t *blocks = (const uint8_t *)source->blocks + expert * expert_stride + row * row_stride;
@@ -58,12 +69,22 @@ kq_status kq_upload_weight(kq_device *device, const kq_weight *weight, const kq_
     const size_t rows = KQ_MAX(part_bytes / row_bytes / KQ_UPLOAD_ROWS, 1) * KQ_UPLOAD_ROWS;
     kq_weight_part most = {.rows = (int)KQ_MIN(rows, (size_t)weight->rows), .experts = 1};
     if (!source->expert_stride) most.experts = (int)KQ_MIN(rows / (size_t)most.rows, (size_t)weight->experts);
-    if (weight->format == source->format && !source->skipped_rows)
-        return send_parts(device, weight, source, most, NULL);
+    if (!needs_staging(weight, source)) return send_parts(device, weight, source, most, NULL);
 
     uint8_t *staging = malloc(row_bytes * (size_t)most.rows * (size_t)most.experts);
     if (!staging) return kq_out_of_memory();
     const kq_status status = send_parts(device, weight, source, most, staging);
     free(staging);
     return status;
+}
+
+kq_status kq_defer_weight(const kq_device *device, kq_weight *weight, const kq_weight_source *source) {
+    const kq_backend *backend = device->backend;
+    if (!source->read || needs_staging(weight, source) || !backend->can_defer || !backend->can_defer(device, weight))
+        return KQ_OK;
+    weight->deferred = calloc(1, sizeof(kq_deferred) + (size_t)weight->experts * sizeof *weight->deferred->places);
+    if (!weight->deferred) return kq_out_of_memory();
+    *weight->deferred =
+        (kq_deferred){source->read, source->file, source->blocks, expert_stride_of(weight, source), weight->rows};
+    return KQ_OK;
 }

@@ -71,7 +71,7 @@ static void split_positions(kq_attention_job *job, const kq_batch *batch, const 
     }
 }
 
-void kq_cpu_attention(const kq_cpu *cpu, const kq_op *whole, const kq_batch *batch, const kq_schedule *schedule) {
+kq_status kq_cpu_attention(const kq_cpu *cpu, const kq_op *whole, const kq_batch *batch, const kq_schedule *schedule) {
     const kq_attention_op *op = &whole->attention;
     kq_attention_job job = lay_out(op, &schedule->limits, &(kq_carving){schedule->workspace});
     job.tokens = batch->tokens;
@@ -87,4 +87,5 @@ void kq_cpu_attention(const kq_cpu *cpu, const kq_op *whole, const kq_batch *bat
     job.block_count = blocks;
     kq_pool_run(cpu->pool, cpu->tier->attend, &job, blocks * op->kv_heads * job.parts);
     if (job.parts > 1) kq_pool_run(cpu->pool, cpu->tier->merge, &job, blocks * op->kv_heads);
+    return KQ_OK;
 }

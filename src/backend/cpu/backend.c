@@ -10,7 +10,7 @@
 #include "backend/host.h"
 #include "backend/table.h"
 
-static void run_items(const kq_cpu *cpu, const kq_op *op, const kq_batch *batch, const kq_schedule *schedule) {
+static kq_status run_items(const kq_cpu *cpu, const kq_op *op, const kq_batch *batch, const kq_schedule *schedule) {
     (void)schedule;
     const kq_tier *tier = cpu->tier;
     const kq_op_job job = {op, batch};
@@ -21,6 +21,7 @@ static void run_items(const kq_cpu *cpu, const kq_op *op, const kq_batch *batch,
     case KQ_OP_COMBINE: kq_pool_run(cpu->pool, tier->combine, &job, batch->tokens); break;
     default: kq_pool_run(cpu->pool, tier->pick, &job, batch->outputs); break;
     }
+    return op->kind == KQ_OP_EMBED ? kq_cpu_check_reads(op->embed.table) : KQ_OK;
 }
 
 static const kq_kernel op_kernels[KQ_OP_KINDS] = {
@@ -99,12 +100,13 @@ static kq_status run(kq_device *device, const kq_schedule *schedule, int first, 
     fenv_t callers; /* which may flush subnormals to zero, or round another way */
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);
-    for (int i = first; i < (batch->outputs ? schedule->op_count : schedule->head); i++) {
+    kq_status status = KQ_OK;
+    for (int i = first; i < (batch->outputs ? schedule->op_count : schedule->head) && !status; i++) {
         const kq_op *op = schedule->ops + i;
-        ((kq_cpu_kernel *)op_kernels[op->kind].entry)(kq_cpu_of(device), op, batch, schedule);
+        status = ((kq_cpu_kernel *)op_kernels[op->kind].entry)(kq_cpu_of(device), op, batch, schedule);
     }
     fesetenv(&callers);
-    return KQ_OK;
+    return status;
 }
 
 const kq_backend kq_cpu_backend = {
@@ -125,4 +127,5 @@ const kq_backend kq_cpu_backend = {
     .copy = kq_host_copy,
     .read_codebooks = kq_host_read_codebooks,
     .run = run,
+    .can_defer = kq_cpu_can_defer,
 };

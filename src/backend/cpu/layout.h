@@ -5,7 +5,7 @@
  * In a float format a block is one element. */
 #pragma once
 
-#include "program/op.h"
+#include "program/deferred.h"
 
 /* A narrow panel is read with whole vectors, which reach this far past its end. */
 enum { KQ_PANEL_OVERHANG = 64 };
@@ -26,7 +26,24 @@ KQ_INLINE kq_block_layout kq_layout_of(const kq_format *format) {
     return at;
 }
 
+/* A deferred matrix's place is one of these until it is resident, and then counts from 1 in the order of arrival. So
+ * experts that are never chosen leave whole pages untouched. */
+enum { KQ_NEVER_READ = 0, KQ_READ_ONCE = -1 };
+
+static inline bool kq_is_resident(const kq_weight *weight, size_t expert) {
+    return !weight->deferred || weight->deferred->places[expert] > 0;
+}
+
 /* `row` is the panel's first. */
 static inline uint8_t *kq_panel(const kq_weight *weight, size_t expert, size_t row) {
-    return (uint8_t *)weight->data + (expert * weight->rows + row) * kq_row_bytes(weight->format, weight->columns);
+    const size_t place = weight->deferred ? (size_t)KQ_MAX(weight->deferred->places[expert] - 1, 0) : expert;
+    return (uint8_t *)weight->data + (place * weight->rows + row) * kq_row_bytes(weight->format, weight->columns);
 }
+
+typedef struct {
+    size_t expert, first, count;
+} kq_rows;
+
+/* Rows of a matrix that is not resident, as panels in the thread's staging buffer. A failed read leaves any bytes
+ * there, and kq_cpu_check_reads reports it. */
+const uint8_t *kq_cpu_stage(const kq_weight *weight, kq_rows rows, size_t lanes, void *scratch);

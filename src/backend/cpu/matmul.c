@@ -34,7 +34,7 @@ static bool slots_share_input(const kq_matmul_op *op) {
 static int32_t *lay_out(const kq_cpu *cpu, const kq_matmul_op *op, int rows, kq_carving *workspace,
                         kq_matmul_job *job) {
     const size_t experts = (size_t)op->products[0].weight->experts;
-    *job = (kq_matmul_job){op, .inputs = slots_share_input(op) ? rows / op->slots : rows};
+    *job = (kq_matmul_job){op, .inputs = slots_share_input(op) ? rows / op->slots : rows, .strip_rows = KQ_ITEM_ROWS};
     for (const kq_product *product = op->products; product < op->products + op->product_count; product++) {
         add_form(cpu, job, product->weight, workspace);
         add_form(cpu, job, product->gate, workspace);
@@ -102,7 +102,7 @@ static int make_sets(const kq_cpu *cpu, kq_matmul_job *job, int rows, int32_t *p
 static void choose_strips(const kq_cpu *cpu, kq_matmul_job *job, int sets) {
     const int least = job->inputs == 1 ? cpu->tier->lanes : cpu->tier->tile_rows, threads = cpu->device.info.threads;
     const int enough = threads * (job->inputs == 1 ? STREAMED_ITEMS_PER_THREAD : ITEMS_PER_THREAD);
-    for (job->strip_rows = KQ_ITEM_ROWS;; job->strip_rows /= 2) {
+    for (;; job->strip_rows /= 2) {
         job->strips = 0;
         for (int i = 0; i < job->op->product_count; i++)
             job->strips += (job->op->products[i].weight->rows - 1) / job->strip_rows + 1;
@@ -115,7 +115,8 @@ static void expect_next(const kq_cpu *cpu, const kq_op *op, const kq_batch *batc
     const kq_op *end = schedule->ops + (batch->outputs ? schedule->op_count : schedule->head);
     while (++op < end && op->kind != KQ_OP_MATMUL) continue;
     if (op >= end || op->matmul.expert_ids) return;
-    kq_matmul_job job = {&op->matmul, .inputs = output_rows(&op->matmul, batch->tokens, batch->outputs)};
+    kq_matmul_job job = {&op->matmul, .inputs = output_rows(&op->matmul, batch->tokens, batch->outputs),
+                         .strip_rows = KQ_ITEM_ROWS};
     if (job.inputs > KQ_ITEM_TOKENS) return;
     choose_strips(cpu, &job, 1);
     for (int thread = 0, first = 0, last; first < job.strips; thread++, first = last) {
@@ -132,7 +133,7 @@ static void expect_next(const kq_cpu *cpu, const kq_op *op, const kq_batch *batc
         __builtin_prefetch((const char *)op->matmul.norm->data + at, 0, 2);
 }
 
-void kq_cpu_matmul(const kq_cpu *cpu, const kq_op *whole, const kq_batch *batch, const kq_schedule *schedule) {
+kq_status kq_cpu_matmul(const kq_cpu *cpu, const kq_op *whole, const kq_batch *batch, const kq_schedule *schedule) {
     const kq_matmul_op *op = &whole->matmul;
     const int rows = output_rows(op, batch->tokens, batch->outputs);
     kq_matmul_job job;
@@ -142,7 +143,16 @@ void kq_cpu_matmul(const kq_cpu *cpu, const kq_op *whole, const kq_batch *batch,
     kq_pool_run(cpu->pool, cpu->tier->quantize, &job, KQ_DIVIDE_UP(job.inputs, job.inputs_per_item));
 
     const int sets = make_sets(cpu, &job, rows, counters);
+    const kq_product *const end = op->products + op->product_count;
+    for (const kq_product *product = op->products; product < end; product++) {
+        KQ_TRY(kq_cpu_settle(cpu, product->weight, job.sets, sets, &job.strip_rows));
+        KQ_TRY(kq_cpu_settle(cpu, product->gate, job.sets, sets, &job.strip_rows));
+    }
     choose_strips(cpu, &job, sets);
     expect_next(cpu, whole, batch, schedule);
     kq_pool_run(cpu->pool, cpu->tier->multiply, &job, job.strips * sets);
+    kq_status status = KQ_OK;
+    for (const kq_product *product = op->products; product < end; product++)
+        if (kq_cpu_check_reads(product->weight) | kq_cpu_check_reads(product->gate)) status = KQ_ERROR_IO;
+    return status;
 }

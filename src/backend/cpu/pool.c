@@ -14,6 +14,7 @@
 #include <string.h>
 
 enum { APART = 2 * KQ_LINE }; /* between words that different threads write: processors fetch lines in pairs */
+enum { THREAD_BYTES = KQ_SCRATCH_BYTES + KQ_STAGING_BYTES };
 
 /* How long a waiting thread spins before it offers its core to others, and before it sleeps. */
 static const double eager_seconds = 20e-6, awake_seconds = 300e-6;
@@ -112,7 +113,7 @@ static void look_ahead(member *self) {
 }
 
 static void take_part(kq_pool *pool, int self) {
-    void *scratch = pool->scratch + (size_t)self * KQ_SCRATCH_BYTES;
+    void *scratch = pool->scratch + (size_t)self * THREAD_BYTES;
     unsigned done = 0;
     for (int i = 0, owner = self; i < pool->threads; i++, owner = owner + 1 < pool->threads ? owner + 1 : 0)
         for (int item; (item = claim(&pool->members[owner], owner == self)) >= 0; done++)
@@ -181,7 +182,7 @@ static int start_workers(kq_pool *pool) {
 
 kq_status kq_pool_create(int threads, kq_pool **made) {
     const size_t size = sizeof(kq_pool) + (size_t)threads * sizeof(member);
-    kq_pool *pool = aligned_alloc(APART, size + (size_t)threads * KQ_SCRATCH_BYTES);
+    kq_pool *pool = aligned_alloc(APART, size + (size_t)threads * THREAD_BYTES);
     if (!pool) return kq_out_of_memory();
     memset(pool, 0, size);
     pool->posted = pool->finished = (event){.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};

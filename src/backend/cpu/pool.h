@@ -4,12 +4,15 @@
 
 #include "base/error.h"
 
-enum { KQ_LINE = 64, KQ_SCRATCH_BYTES = 512 << 10 };
+enum { KQ_LINE = 64, KQ_SCRATCH_BYTES = 512 << 10, KQ_STAGING_BYTES = 1 << 20 };
 
 typedef struct kq_pool kq_pool;
 
 /* `scratch` is the thread's own: KQ_SCRATCH_BYTES, aligned to a cache line, with any contents. */
 typedef void kq_task(const void *job, int item, void *scratch);
+
+/* KQ_STAGING_BYTES more of the same, which only deferred weights touch. */
+static inline uint8_t *kq_staging(void *scratch) { return (uint8_t *)scratch + KQ_SCRATCH_BYTES; }
 
 /* The caller of kq_pool_run is one of the `threads`. */
 kq_status kq_pool_create(int threads, kq_pool **made);

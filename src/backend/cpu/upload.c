@@ -72,6 +72,13 @@ static void pack_panel(const kq_format *format, const uint8_t *from, uint8_t *to
     else pack_floats(2, from, to, width, row_bytes);
 }
 
+void kq_cpu_pack(const kq_weight *weight, const uint8_t *blocks, size_t rows, size_t lanes, uint8_t *panels) {
+    const size_t row_bytes = kq_row_bytes(weight->format, weight->columns);
+    for (size_t row = 0; row < rows; row += lanes)
+        pack_panel(weight->format, blocks + row * row_bytes, panels + row * row_bytes, KQ_MIN(lanes, rows - row),
+                   row_bytes);
+}
+
 /* An item is KQ_UPLOAD_ROWS rows. */
 static void pack_rows(const void *argument, int item, void *scratch) {
     (void)scratch;
@@ -80,10 +87,9 @@ static void pack_rows(const void *argument, int item, void *scratch) {
     const size_t row_bytes = kq_row_bytes(job->weight->format, job->weight->columns), rows = (size_t)part->rows;
     const size_t expert = (size_t)(item / job->items_per_expert);
     const size_t first = (size_t)(item % job->items_per_expert) * KQ_UPLOAD_ROWS;
-    for (size_t row = first; row < KQ_MIN(rows, first + KQ_UPLOAD_ROWS); row += (size_t)job->lanes)
-        pack_panel(job->weight->format, (const uint8_t *)part->blocks + (expert * rows + row) * row_bytes,
-                   kq_panel(job->weight, part->expert + expert, part->first_row + row),
-                   KQ_MIN((size_t)job->lanes, rows - row), row_bytes);
+    kq_cpu_pack(job->weight, (const uint8_t *)part->blocks + (expert * rows + first) * row_bytes,
+                KQ_MIN(rows - first, KQ_UPLOAD_ROWS), (size_t)job->lanes,
+                kq_panel(job->weight, part->expert + expert, part->first_row + first));
 }
 
 size_t kq_cpu_weight_bytes(const kq_device *device, const kq_weight *weight) {

@@ -30,12 +30,13 @@ static void embed(const void *argument, int token, void *scratch) {
     const kq_op_job *job = argument;
     const kq_weight *table = job->op->embed.table;
     const size_t row = (size_t)job->batch->ids[token], lane = row % LANES;
-    const matrix m = open_matrix(table, 0, 0);
+    const kq_rows rows = {0, row - lane, KQ_MIN(LANES, table->rows - (row - lane))};
+    const matrix m = open_matrix(table, rows, scratch);
     weight_slab *slab = scratch;
     float *output = kq_row(job->op->embed.output, (size_t)token);
     for (size_t word = 0; word < m.words; word += SLAB_WORDS) {
         const size_t words = KQ_MIN(SLAB_WORDS, m.words - word);
-        m.kernels.unpack(panel_at(&m, (size_t)table->rows, row - lane, word), 0, words, slab, (early_fetch){m.data});
+        m.kernels.unpack(panel_at(&m, rows.count, 0, word), 0, words, slab, (early_fetch){m.data});
         if (table->format->family != KQ_FAMILY_FLOAT) decode_lane(table->format, slab, lane, words, output + 4 * word);
         else
             for (size_t i = 0; i < words; i++) output[word + i] = kq_float_of(lane_at(slab->code[i], lane));

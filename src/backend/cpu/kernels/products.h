@@ -101,7 +101,7 @@ static void multiply_many(const strip *s, const matrix *m, chunk_method method) 
 
 static void multiply_matrix(const strip *s, const kq_weight *weight, tile_sums *sums, bool last,
                             const uint8_t *following) {
-    matrix m = open_matrix(weight, s->expert, s->first_row);
+    matrix m = open_matrix(weight, (kq_rows){s->expert, s->first_row, s->rows}, s->scratch);
     m.form = kq_find_form(s->job, weight->format);
     m.sums = sums;
     m.last = last;

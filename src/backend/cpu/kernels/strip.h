@@ -38,9 +38,11 @@ typedef struct {
     bool last; /* its sums complete the results */
 } matrix;
 
-static matrix open_matrix(const kq_weight *weight, size_t expert, size_t row) {
+static matrix open_matrix(const kq_weight *weight, kq_rows rows, void *scratch) {
     const kq_format *format = weight->format;
-    return (matrix){kernels_for(format), kq_panel(weight, expert, row),
+    return (matrix){kernels_for(format),
+                    kq_is_resident(weight, rows.expert) ? kq_panel(weight, rows.expert, rows.first)
+                                                        : kq_cpu_stage(weight, rows, LANES, scratch),
                     .row_bytes = kq_row_bytes(format, weight->columns),
                     .words = (size_t)weight->columns / (format->family == KQ_FAMILY_FLOAT ? 1 : 4),
                     .slab_bytes = kq_row_bytes(format, kq_slab_columns(format))};
