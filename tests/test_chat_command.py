@@ -8,7 +8,9 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from support.server import CHAT, ENDLESS_CONTEXT, HYBRID, SCRIPTS, Server, scripted_model, wait_until
+from support.program import HYBRID
+from support.scripted import scripted_model
+from support.server import CHAT, ENDLESS_CONTEXT, Server, asking, wait_until
 
 SAMPLED = ("--device", "cpu", "-t", 1, "--temp", 1.5, "--seed", 3, "-n", 12)
 
@@ -21,7 +23,7 @@ def model(program):
 @pytest.fixture(scope="module")
 def scripted(program):
     """Flags for a model that thinks and answers, or that never ends."""
-    path = scripted_model(program, SCRIPTS)
+    path = scripted_model(program)
     return lambda script: ("-m", path, "--temp", 0, "-t", 1, "--chat-template-kwargs", f'{{"script": "{script}"}}')
 
 
@@ -37,6 +39,22 @@ def test_a_conversation_is_the_servers(build, program, model):
     lines = b"one\\\ntwo\r\n\nthree\n/clear\none\\\ntwo\n/exit\nfour\n"
     assert program.output(*chat, stdin=lines) == "".join([*answers, answers[0]])
     assert program.output(*chat, "-p", "one\ntwo") == answers[0]
+
+
+def test_the_files_sampling_defaults_apply_everywhere(build, program, model):
+    suggested = {"general.sampling.temp": 9.0, "general.sampling.top_k": 3, "general.sampling.min_p": 0.0}
+    suggesting = program.edited(model, lambda keys, _: keys.update(suggested), tokenizer=True)
+
+    def output(command, path, *flags):
+        return program.output(command, "-m", path, "-p", "a", "--seed", 3, "-n", 24, *flags)
+
+    for command in ("run", "chat"):
+        expected = output(command, model, "--temp", 9, "--top-k", 3, "--min-p", 0)
+        assert output(command, suggesting) == expected != output(command, model)
+        assert output(command, suggesting, "--temp", 0) == output(command, model, "--temp", 0)
+    with Server(build, suggesting, "-c", 256) as server:
+        answer = server.answer(CHAT, asking("a", seed=3, max_tokens=24))
+    assert answer["choices"][0]["message"]["content"] + "\n" == expected
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

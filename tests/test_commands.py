@@ -1,14 +1,11 @@
-"""The command line, on tiny models."""
+"""The command line on tiny models: its usage, its input, and the commands that run a prompt."""
 
 import hashlib
-import json
 import re
-import struct
 from pathlib import Path
 
-import numpy as np
 import pytest
-from support.program import IDS
+from support.program import HYBRID, joined
 
 TEXT = "Ein Bär, 熊\n\nand a line more"
 GREEDY = ("--temp", 0, "--ignore-eos")
@@ -16,22 +13,7 @@ GREEDY = ("--temp", 0, "--ignore-eos")
 
 @pytest.fixture(scope="module")
 def model(program):
-    return program.synth("qwen35 --layers 2 --attention-interval 2")
-
-
-def written(program, contents):
-    path = program.new_path()
-    path.write_bytes(contents)
-    return path
-
-
-def joined(ids):
-    return ",".join(map(str, ids))
-
-
-def log_softmax(logits):
-    logits = logits.astype(np.float64)
-    return logits - np.log(np.exp(logits).sum(axis=-1, keepdims=True))
+    return program.synth(HYBRID)
 
 
 @pytest.mark.parametrize(
@@ -121,20 +103,18 @@ def test_every_flag_is_documented(program):
 )
 def test_text_files_as_editors_save_them(program, model, saved):
     expected = program.json("tokenize", "-m", model, "-p", TEXT)
-    assert program.json("tokenize", "-m", model, "-f", written(program, saved)) == expected
+    assert program.json("tokenize", "-m", model, "-f", program.written(saved)) == expected
     assert program.json("tokenize", "-m", model, stdin=saved) == expected
 
 
 def test_other_bytes(program, model):
-    exact = program.json("tokenize", "-m", model, "-bf", written(program, b"a\r\n"))
+    exact = program.json("tokenize", "-m", model, "-bf", program.written(b"a\r\n"))
     assert (
         exact
         == program.json("tokenize", "-m", model, "-p", "a\r\n")
         != program.json("tokenize", "-m", model, "-p", "a")
     )
-    assert "not UTF-8 at byte 3" in program.failure(
-        "run", "-m", model, "-f", written(program, "café!".encode("cp1252"))
-    )
+    assert "not UTF-8 at byte 3" in program.failure("run", "-m", model, "-f", program.written("café!".encode("cp1252")))
 
 
 def test_logits_of_text_and_their_digest(program, model):
@@ -158,123 +138,6 @@ def test_run_stops_at_a_full_context(program, model):
     full = program.run("run", "-m", model, "-p", TEXT, "-c", length + 5, *GREEDY)
     assert (full.returncode, b"is full" in full.stderr) == (0, True)
     assert full.stdout.decode() == program.output("run", "-m", model, "-p", TEXT, "-n", 6, *GREEDY)
-
-
-def test_inspect(program, model):
-    def inspect(*flags):
-        return program.json("inspect", "-m", model, "--json", "-c", 1000, *flags)
-
-    report, expanded = inspect(), inspect("--expand")
-    assert report["fits"]
-    assert report["total_bytes"] == sum(report[f"{part}_bytes"] for part in ("weight", "cache", "state", "scratch"))
-    for kept, decoded in zip(report["tensors"], expanded["tensors"], strict=True):
-        if kept["route"] == "quantized":
-            assert kept["kernel"]
-            assert (decoded["route"], decoded["resident_bytes"] >= 2 * np.prod(kept["shape"])) == ("expanded", True)
-    assert expanded["weight_bytes"] > 2.5 * report["weight_bytes"]
-    assert inspect("--parallel", 3)["state_bytes"] == 3 * report["state_bytes"]
-    tight = inspect("--memory-budget", "1M")
-    assert (tight["fits"], tight["max_context"], tight["budget_bytes"]) == (False, 0, 1 << 20)
-    assert "does not fit" in program.output("inspect", "-m", model, "--memory-budget", "1M")
-    assert program.output("inspect", "-m", model, "--ops").count("\nmatmul ") == 9
-
-
-def test_the_8_bit_cache(program):
-    model = program.synth("qwen3 --layers 2 --mix F32")
-    wide, narrow = (program.json("inspect", "-m", model, "--json", "-c", 1024, "--cache-bits", n) for n in (16, 8))
-    assert (wide["cache_bits"], narrow["cache_bits"]) == (16, 8)
-    assert 0.5 < narrow["cache_bytes"] / wide["cache_bytes"] < 0.53
-
-    exact, rounded = program.logits(model), program.logits(model, "--cache-bits", 8)
-    assert 0 < np.linalg.norm(rounded - exact) < 0.02 * np.linalg.norm(exact)
-    assert program.logits(model, "-ctk", "q8_0", "-ctv", "q8_0").tobytes() == rounded.tobytes()
-    text = written(program, TEXT.encode())
-    command = ("perplexity", "-m", model, "-f", text, "-c", 16, "--json", "--cache-bits", 8, "--against")
-    assert program.json(*command, "cpu")["kl_divergence"] == 0 < program.json(*command, "cache16")["kl_divergence"]
-
-
-def test_the_forecast_is_the_measured_peak(program):
-    """Beyond what the program takes with the smallest model, the peak is the forecast, within 2%."""
-
-    def forecast_and_peak(path):
-        result = program.run("logits", "-m", path, "--device", "cpu", "--ids", IDS, "-v")
-        return np.array(re.search(r"forecast (\S+) MiB, peak host RSS (\S+)", result.stderr.decode()).groups(), float)
-
-    if b"__asan_init" in (program.build / "keepquant").read_bytes():
-        pytest.skip("the address sanitizer takes memory of its own")
-    large = Path(program.synth("qwen3moe --width 1024 --experts 128 --expert-ffn 1024"))
-    report = program.json("inspect", "-m", large, "--device", "cpu", "--json")
-    assert report["weight_bytes"] == pytest.approx(sum(tensor["file_bytes"] for tensor in report["tensors"]), rel=0.01)
-    forecast, peak = forecast_and_peak(large) - forecast_and_peak(program.synth("llama --layers 1"))
-    large.unlink()
-    assert peak == pytest.approx(forecast, rel=0.02)
-
-
-def test_perplexity(program, model):
-    text, length = " ".join(f"{n * n} ist größer" for n in range(20)), 40
-    ids = np.array(program.json("tokenize", "-m", model, "-p", text))
-    losses, divergences = [], []
-    for chunk in ids[: 2 * length].reshape(2, length):
-        ours, other = (log_softmax(program.logits(model, *arm, ids=joined(chunk))) for arm in ((), ("--expand",)))
-        for position in range(length // 2, length - 1):
-            losses.append(-ours[position, chunk[position + 1]])
-            divergences.append(np.exp(other[position]) @ (other[position] - ours[position]))
-
-    command = ("perplexity", "-m", model, "-f", written(program, text.encode()), "--json")
-    report = program.json(*command, "-c", length, "--chunks", 2, "--against", "expand")
-    assert report["tokens"] == len(losses)
-    assert report["perplexity"] == pytest.approx(np.exp(np.mean(losses)), rel=1e-6)
-    assert report["kl_divergence"] == pytest.approx(np.mean(divergences), rel=1e-6)
-    assert "fewer than one chunk of 4000" in program.failure(*command, "-c", 4000)
-
-
-def test_battery(program, model):
-    command, path = ("battery", "-m", model, "--json"), program.new_path()
-    assert program.json(*command, "--against", "cpu")["identical_logits"] == 16
-    assert program.json(*command, "--against", "expand", "--max-gap", 100)["identical_logits"] == 0
-    assert program.json(*command, "--cache-bits", 8, "--against", "cpu")["must_be_identical"]
-    assert not program.json(*command, "--cache-bits", 8, "--against", "cache16")["must_be_identical"]
-
-    program.output(*command, "--record", path)
-    assert program.json(*command, "--oracle", path)["strictly_equal"] == 16
-    data, prompt = bytearray(path.read_bytes()), program.json(*command, "--prompts")[0]
-    assert struct.unpack_from(f"<4s{4 + len(prompt)}i", data) == (b"KQB1", 512, 16, 16, len(prompt), *prompt)
-    picks = np.frombuffer(data, "<i4", 16, 20 + 4 * len(prompt))
-    logits = np.frombuffer(data, "<f4", 16 * 512, 84 + 4 * len(prompt)).reshape(16, 512)
-    assert logits.tobytes() == program.logits(model, ids=joined([*prompt, *picks[:-1]]))[-16:].tobytes()
-    assert list(picks) == list(logits.argmax(axis=1))
-
-    # An oracle that prefers another last token, by a little and then by too much.
-    best, picks[-1] = logits[-1].max(), (picks[-1] + 1) % 512
-    for gap, status in ((0.25, 0), (0.75, 1)):
-        logits[-1, picks[-1]] = best + gap
-        result = program.run(*command, "--oracle", written(program, data))
-        report = json.loads(result.stdout)
-        assert (result.returncode, report["strictly_equal"]) == (status, 15)
-        assert report["max_gap"] == pytest.approx(gap, abs=1e-5)
-    assert "cut short" in program.failure(*command, "--oracle", written(program, data[:-1]))
-
-
-def test_bench(program, model):
-    tests = program.json("bench", "-m", model, "-p", "0,6", "-n", 3, "-d", "0,5", "-npl", "1,2", "-r", 3, "-o", "json")
-    shapes = [(test["n_prompt"], test["n_gen"], test["n_parallel"], test["n_depth"]) for test in tests]
-    assert shapes == [(*shape, depth) for depth in (0, 5) for shape in ((6, 0, 1), (0, 3, 1), (0, 3, 2))]
-    for test in tests:
-        assert len(test["samples_ts"]) == 3
-        assert test["avg_ts"] == pytest.approx(np.mean(test["samples_ts"]))
-
-
-def test_bench_kernels(program):
-    (test,) = program.json("bench", "--kernels", "--type", "q8_0", "--shape", "512x1024x8", "--tokens", 2, "-o", "json")
-    assert [test[key] for key in ("type", "rows", "columns", "experts", "slots", "tokens")] == [
-        "Q8_0",
-        512,
-        1024,
-        8,
-        8,
-        2,
-    ]
-    assert test["bytes_per_second"] * test["seconds"] == pytest.approx(8 * 512 * 1024 * 34 / 32)
 
 
 def test_devices_and_selftest(program):

@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from support.install import skip_if_sanitized
 from support.program import IDS
-from support.server import CHAT, SCRIPTS, TEXT, TOOLS, Server, asking, scripted_model, wait_until
+from support.scripted import TOOLS, scripted_model
+from support.server import CHAT, TEXT, Server, asking, wait_until
 
 MADE, FIRST_FAILING, LAST_FAILING, BLOCKS = range(4)
 
@@ -111,7 +112,7 @@ REQUESTS = {
 
 @pytest.mark.parametrize("request_name", REQUESTS)
 def test_a_request_fails_alone(program, allocator, request_name):
-    model = scripted_model(program, SCRIPTS)
+    model = scripted_model(program)
     with Server(program.build, model, "--parallel", 1, "--queue", 0, environment=allocator.environment) as server:
 
         def ask(*turn):

@@ -5,10 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
+from support.program import HYBRID
 
 import gguf
 
-HYBRID = "qwen35 --layers 2 --attention-interval 2"
 WIDTH = 256
 
 

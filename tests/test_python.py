@@ -4,7 +4,8 @@ import json
 
 import pytest
 from support.install import import_package
-from support.server import HYBRID, SCRIPTS, TOOLS, scripted_model
+from support.program import HYBRID
+from support.scripted import TOOLS, scripted_model
 
 QUESTION = [{"role": "user", "content": "one é"}]
 
@@ -22,7 +23,7 @@ def model(keepquant, program):
 @pytest.fixture(scope="module")
 def scripted(keepquant, program):
     """Gives the parts of a script's answer."""
-    model = keepquant.Model(scripted_model(program, SCRIPTS), keepquant.Device("cpu", threads=1), context=4096)
+    model = keepquant.Model(scripted_model(program), keepquant.Device("cpu", threads=1), context=4096)
     return lambda script, variables=None, **options: list(
         model.chat(QUESTION, variables={"script": script, **(variables or {})}, temperature=0, **options)
     )

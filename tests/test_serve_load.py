@@ -2,7 +2,6 @@
 
 import os
 import random
-import re
 import shutil
 import socket
 import subprocess
@@ -13,16 +12,17 @@ from http.client import IncompleteRead
 from pathlib import Path
 
 import pytest
-from support.program import Program
-from support.server import CHAT, ENDLESS, ENDLESS_CONTEXT, HYBRID, TEXT, Client, Server, accepts, asking, wait_until
+from support.install import skip_if_sanitized
+from support.program import HYBRID
+from support.server import CHAT, ENDLESS, ENDLESS_CONTEXT, TEXT, Client, Server, accepts, asking, wait_until
 
 CLIENTS = 64
 MALFORMED = [b"{", b"[" * 999, b'{"messages": [{"role": 1}]}', b'{"messages": [], "n": 3}', b"\xff\xfe"]
 
 
 @pytest.fixture(scope="module")
-def model(build, tmp_path_factory):
-    return Program(build, tmp_path_factory.mktemp("load")).synth(HYBRID)
+def model(program):
+    return program.synth(HYBRID)
 
 
 def question(index):
@@ -78,9 +78,7 @@ def test_a_crowd_gets_no_wrong_answer_and_memory_stays_level(build, model):
         (early, warm), (late, final) = crowd(0.25, 0), crowd(0.75, CLIENTS)
         print(f"{dict(early + late)}; resident {warm / 2**20:.1f} MiB, then {final / 2**20:.1f}")
         assert len(early + late) == 6 and server.metric("requests_failed_total") == 0
-        sanitized = re.search("lib[at]san", Path(f"/proc/{server.process.pid}/maps").read_text())
-    if sanitized:
-        pytest.skip("the answers were right, but a sanitizer holds on to freed memory")
+    skip_if_sanitized(build, "the answers were right, but a sanitizer holds on to freed memory")
     assert final - warm < 8 << 20
 
 

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from support.program import Program
-from support.server import SCRIPTS, TOOLS, Server, asking, scripted_model
+from support.scripted import TOOLS, scripted_model
+from support.server import Server, asking
 
 openai = pytest.importorskip("openai")
 
@@ -66,8 +66,8 @@ def test_models_and_errors(server):
         client.models.list()
 
 
-def test_a_round_of_streamed_tool_calls(build, tmp_path):
-    with Server(build, scripted_model(Program(build, tmp_path), SCRIPTS), "-c", 1024) as server:
+def test_a_round_of_streamed_tool_calls(build, program):
+    with Server(build, scripted_model(program), "-c", 1024) as server:
         client = client_of(server)
         request = {**QUESTION, "tools": TOOLS, "extra_body": {"chat_template_kwargs": {"script": "call"}}}
         state = pytest.importorskip("openai.lib.streaming.chat").ChatCompletionStreamState()

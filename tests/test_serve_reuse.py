@@ -1,7 +1,9 @@
 """Through the server, prompt reuse and speculation save work and change no logprob. On tiny hybrid models."""
 
 import pytest
-from support.server import CHAT, HYBRID, TOOLS, Server, asking
+from support.program import HYBRID
+from support.scripted import TOOLS
+from support.server import CHAT, Server, asking
 
 SAMPLED = {"temperature": 1.5, "seed": 7, "max_tokens": 24, "ignore_eos": True, "logprobs": True, "top_logprobs": 2}
 NEXT_TURN = [{"role": "assistant", "content": "not what it said"}, {"role": "user", "content": "and?"}]

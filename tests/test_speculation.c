@@ -8,8 +8,6 @@
 #include "support/models.h"
 #include "support/test.h"
 
-#define HYBRID "qwen35 --layers 2 --attention-interval 2"
-
 static const kq_model_options speculating = {.speculation = true, .checkpoints = 1};
 static const kq_sampling warm = {0.9f, 50, 0.95f, .repeat_penalty = 1.3f, .penalty_window = 8, .seed = 7};
 

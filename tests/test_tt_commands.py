@@ -4,16 +4,15 @@ import json
 import subprocess
 
 import pytest
-from support.program import Program
 
 NARROW = "--width 32 --ffn 32 --heads 1 --kv-heads 1 --head-size 16 --mix Q8_0"
 DELTA_NET = f"qwen35 --layers 2 --attention-interval 2 --key-heads 1 --value-heads 2 --state-size 16 {NARROW}"
 
 
 @pytest.fixture(scope="module")
-def program(build, tmp_path_factory, path_from):
+def program(program, path_from):
     path_from("KEEPQUANT_TTSIM")
-    return Program(build, tmp_path_factory.mktemp("tt"))
+    return program
 
 
 def battery(program, *flags):

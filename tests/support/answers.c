@@ -89,3 +89,17 @@ answer ask(const workbench *bench, kq_request request) {
     check_answer(bench, request, &output);
     return output;
 }
+
+const kq_token *edited(kq_token *tokens, int same) {
+    for (int i = 0; i < TEST_CONTEXT; i++)
+        tokens[i] = (test_tokens()[i] + (i >= same ? same + 1 : 0)) % TINY_VOCABULARY;
+    return tokens;
+}
+
+kq_request with_boundaries(const kq_token *tokens, int count, int boundary_count) {
+    static const int boundaries[] = {20, 70, 131, 160, 190};
+    kq_request request = request_of(tokens, count, 4);
+    request.boundaries = boundaries;
+    request.boundary_count = boundary_count;
+    return request;
+}

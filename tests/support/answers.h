@@ -3,6 +3,9 @@
 
 #include "keepquant.h"
 
+#define HYBRID "qwen35 --layers 2 --attention-interval 2"
+#define DENSE "qwen3 --layers 1"
+
 enum { MOST_ANSWERED = 128, TEST_TOP = 3, TEST_CONTEXT = 400 };
 
 typedef struct {
@@ -25,6 +28,11 @@ void close_workbench(workbench *bench);
 
 /* A greedy request with logprobs. */
 kq_request request_of(const kq_token *tokens, int count, int limit);
+/* The same for 4 tokens, with the first `boundary_count` of these boundaries: 20, 70, 131, 160 and 190. */
+kq_request with_boundaries(const kq_token *tokens, int count, int boundary_count);
+/* Fills and returns TEST_CONTEXT tokens: the test tokens, but others from `same` on. */
+const kq_token *edited(kq_token *tokens, int same);
+
 uint64_t submit(const workbench *bench, kq_request request, answer *output);
 void step(const workbench *bench);
 void finish(const workbench *bench);

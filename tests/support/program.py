@@ -8,7 +8,12 @@ from support.checkpoints import read_gguf
 
 import gguf
 
+HYBRID = "qwen35 --layers 2 --attention-interval 2"
 IDS = "5,300,17,17,256,90,411,3,77"
+
+
+def joined(ids):
+    return ",".join(map(str, ids))
 
 
 def write_gguf(writer):
@@ -58,17 +63,26 @@ class Program:
         self.output("logits", "-m", model, "--device", "cpu", "--ids", ids, "-o", path, *flags)
         return np.fromfile(path, "<f4").reshape(ids.count(",") + 1, -1)
 
-    def edited(self, model, edit):
-        """A copy after edit(keys, tensors). A tensor is (type, array), with a quantized row as its bytes."""
-        keys, tensors = read_gguf(model)
-        tensors = {name: (tensor.tensor_type, np.array(tensor.data)) for name, tensor in tensors.items()}
-        edit(keys, tensors)
+    def written(self, contents):
         path = self.new_path()
-        writer = gguf.GGUFWriter(path, keys.pop("general.architecture"))
+        path.write_bytes(contents)
+        return path
+
+    def saved(self, keys, tensors):
+        """A new model file. A tensor is (type, array), with a quantized row as its bytes."""
+        path = self.new_path()
+        writer = gguf.GGUFWriter(path, keys["general.architecture"])
         for key, value in keys.items():
-            if not key.startswith(("GGUF.", "tokenizer.", "general.")):
+            if not key.startswith(("GGUF.", "general.")) or key.startswith("general.sampling."):
                 writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
         for name, (kind, data) in tensors.items():
             writer.add_tensor(name, data, raw_dtype=kind)
         write_gguf(writer)
         return path
+
+    def edited(self, model, edit, tokenizer=False):
+        """A copy after edit(keys, tensors), which gets what `saved` takes."""
+        keys, tensors = read_gguf(model)
+        tensors = {name: (tensor.tensor_type, np.array(tensor.data)) for name, tensor in tensors.items()}
+        edit(keys, tensors)
+        return self.saved({k: v for k, v in keys.items() if tokenizer or not k.startswith("tokenizer.")}, tensors)
