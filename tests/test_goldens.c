@@ -13,7 +13,7 @@
 #include "support/test.h"
 
 enum { COLUMNS = 1536, ROWS = 4, TOKENS = 6, SHOWN = 256, NOISE_WEIGHTS = 1 << 19 };
-enum { STOCK_FORMATS = 25, FIRST_FORK_TYPE = 64 };
+enum { FIRST_FORK_TYPE = 64 }; /* every quantized type below it is ggml's, and must have a file */
 
 /* activations.bin */
 static struct {
@@ -42,14 +42,15 @@ typedef struct {
     uint8_t blocks[2 * ROWS * COLUMNS];
 } golden;
 
-static const kq_format *formats[STOCK_FORMATS];
-static golden goldens[STOCK_FORMATS];
+static const kq_format *formats[FIRST_FORK_TYPE];
+static golden goldens[FIRST_FORK_TYPE];
+static size_t format_count;
 
 static void load(const char *name, void *data, size_t size) {
     char path[4096];
     snprintf(path, sizeof path, TEST_DATA "/ggml/%s.bin", name);
     FILE *file = fopen(path, "rb");
-    assert_non_null(file);
+    if (!file) fail_msg("%s is missing: record it with tools/goldens.py", path);
     assert_int_equal(fread(data, 1, size, file), size);
     assert_int_equal(fgetc(file), EOF);
     fclose(file);
@@ -58,15 +59,14 @@ static void load(const char *name, void *data, size_t size) {
 static int load_all(void **state) {
     (void)state;
     load("activations", &activations, sizeof activations);
-    size_t count = 0;
     const kq_format *format;
     for (size_t i = 0; (format = kq_format_at(i)); i++) {
         if (format->family == KQ_FAMILY_FLOAT || format->type.id >= FIRST_FORK_TYPE) continue;
-        if (count == STOCK_FORMATS) return 1;
-        load(format->type.name, &goldens[count], offsetof(golden, blocks) + ROWS * kq_row_bytes(format, COLUMNS));
-        formats[count++] = format;
+        const size_t size = offsetof(golden, blocks) + ROWS * kq_row_bytes(format, COLUMNS);
+        load(format->type.name, &goldens[format_count], size);
+        formats[format_count++] = format;
     }
-    return count != STOCK_FORMATS;
+    return format_count == 0;
 }
 
 static void check_digest(const kq_format *format, const void *blocks, size_t weights, uint64_t expected) {
@@ -80,7 +80,7 @@ static void check_digest(const kq_format *format, const void *blocks, size_t wei
 
 static void blocks_decode_as_in_ggml(void **state) {
     (void)state;
-    for (size_t f = 0; f < STOCK_FORMATS; f++) {
+    for (size_t f = 0; f < format_count; f++) {
         for (size_t row = 0; row < ROWS; row++) {
             float decoded[SHOWN];
             kq_decode_row(formats[f], goldens[f].blocks + row * kq_row_bytes(formats[f], COLUMNS), SHOWN, decoded);
@@ -94,7 +94,7 @@ static void blocks_decode_as_in_ggml(void **state) {
 static void any_bytes_decode_as_in_ggml(void **state) {
     (void)state;
     static uint64_t noise[NOISE_WEIGHTS / 4];
-    for (size_t f = 0; f < STOCK_FORMATS; f++) {
+    for (size_t f = 0; f < format_count; f++) {
         uint64_t random = formats[f]->type.id;
         for (size_t i = 0; i < KQ_COUNT(noise); i++) noise[i] = kq_random(&random);
         check_digest(formats[f], noise, NOISE_WEIGHTS, goldens[f].noise_digest);
@@ -213,7 +213,7 @@ static double exact_dot(const kq_format *format, const void *row, size_t token, 
 
 static void whole_row_dots_are_ggmls(void **state) {
     (void)state;
-    for (size_t f = 0; f < STOCK_FORMATS; f++) {
+    for (size_t f = 0; f < format_count; f++) {
         const kq_format *format = formats[f];
         float *dots =
             multiply(reference_device(), format, COLUMNS, ROWS, goldens[f].blocks, TOKENS, *activations.input);
@@ -254,7 +254,7 @@ static void every_device_gives_the_references_bits_on_real_blocks(void **state) 
     if (*test_devices() == reference_device()) skip();
     static float input[MOST_SWITCHING_TOKENS][COLUMNS];
     for (size_t i = 0; i < KQ_COUNT(input); i++) memcpy(input[i], activations.input[i % TOKENS], sizeof *input);
-    for (size_t f = 0; f < STOCK_FORMATS; f++) {
+    for (size_t f = 0; f < format_count; f++) {
         const uint8_t *blocks = goldens[f].blocks;
         float *expected = multiply(reference_device(), formats[f], COLUMNS, ROWS, blocks, KQ_COUNT(input), *input);
         for (kq_device *const *device = test_devices(); *device != reference_device(); device++)

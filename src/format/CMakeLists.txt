@@ -5,10 +5,11 @@ target_sources(keepquant PRIVATE ${sources})
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS list.h)
 file(READ list.h text)
+string(REGEX REPLACE ".*#pragma once" "" text "${text}") # the comment above it has an X(name) too
 if(NOT KQ_WITH_FORK_CODEBOOKS)
   string(REGEX REPLACE "#define KQ_FORK_FORMATS[^\n]*" "" text "${text}")
 endif()
-string(REGEX MATCHALL " X\\([a-z]+[0-9][a-z0-9_]*\\)" formats "${text}")
+string(REGEX MATCHALL " X\\([a-z0-9_]+\\)" formats "${text}")
 list(TRANSFORM formats REPLACE " X\\((.*)\\)" "\\1")
 set(keepquant_formats ${formats} CACHE INTERNAL "")
 
