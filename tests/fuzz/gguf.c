@@ -73,13 +73,25 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     return 0;
 }
 
+/* Keys that no synthetic model has, and that mutation would hardly spell. */
+static void put_rare_keys(kq_gguf_writer *writer) {
+    kq_gguf_put_u32(writer, "general.alignment", 32);
+    kq_gguf_put_array(writer, "llama.feed_forward_length", KQ_GGUF_I16, (int16_t[]){64, 64}, 2);
+    kq_gguf_put_text(writer, "llama.rope.scaling.type", "yarn");
+    kq_gguf_put_f32(writer, "llama.rope.scaling.factor", 4);
+    kq_gguf_put_f32(writer, "llama.rope.scaling.attn_factor", 1);
+    kq_gguf_put_f32(writer, "llama.rope.scaling.yarn_beta_fast", 32);
+    kq_gguf_put_u32(writer, "llama.rope.scaling.original_context_length", 1024);
+}
+
 /* Without the vocabulary, which would take most of the mutations. */
-static void write_hollow_copy(const kq_file *file, const char *path) {
+static void write_hollow_copy(const kq_file *file, const char *path, bool rare_keys) {
     kq_gguf_writer *writer;
     require(kq_gguf_writer_create(&writer) == KQ_OK);
+    if (rare_keys) put_rare_keys(writer);
     const kq_gguf_value *value;
     for (size_t i = 0; (value = kq_gguf_value_at(file, i)); i++) {
-        if (strstr(value->key, "tokenizer.")) continue;
+        if (strstr(value->key, "tokenizer.") || (rare_keys && strstr(value->key, ".feed_forward_length"))) continue;
         if (value->is_array) kq_gguf_put_array(writer, value->key, value->type, value->elements, value->count);
         else kq_gguf_put(writer, value->key, value->type, value->elements);
     }
@@ -98,16 +110,19 @@ void give_seeds(seed_taker *take) {
     static const struct {
         const char *model;
         uint8_t mode;
+        bool rare_keys;
     } seeds[] = {
         {"llama --layers 1 --rope-size 32" SMALL, PADDED},
+        {"llama --layers 2 --rope-size 32 --tied 1 --qkv-bias 1 --output-bias 1" SMALL, PADDED, true},
+        {"qwen3 --layers 1 --rope-size 32" SMALL, PADDED},
         {"qwen2 --layers 1 --rope-size 32 --fused-qkv 1" SMALL, PADDED | EXPAND},
         {"qwen3moe --layers 1 --rope-size 32 --experts 4 --expert-ffn 32" SMALL, PADDED | BYTE_CACHE},
         {"qwen35 --mtp 1" HYBRID SMALL, PADDED | SPECULATION},
-        {"qwen35moe --experts 4 --expert-ffn 32 --shared-ffn 32" HYBRID SMALL, PADDED},
+        {"qwen35moe --experts 4 --expert-ffn 32 --shared-ffn 32 --fused-gate-up 1" HYBRID SMALL, PADDED},
     };
     for (size_t i = 0; i < KQ_COUNT(seeds); i++) {
         kq_file *file = synthetic_file(seeds[i].model);
-        write_hollow_copy(file, scratch_path());
+        write_hollow_copy(file, scratch_path(), seeds[i].rare_keys);
         kq_file_close(file);
         kq_shard shard;
         require(kq_shard_open(scratch_path(), &shard) == KQ_OK && !unlink(scratch_path()));
