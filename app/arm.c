@@ -4,8 +4,8 @@
 #include <unistd.h>
 
 #include "hub/hub.h"
-#include "hub/text.h"
 #include "progress.h"
+#include "text.h"
 
 static bool looks_like_a_repository(const char *path) {
     const char *slash = strchr(path, '/');

@@ -2,6 +2,7 @@
 #include <math.h>
 
 #include "arm.h"
+#include "bench_support.h"
 #include "ceiling.h"
 #include "commands.h"
 #include "progress.h"

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "bench_support.h"
 #include "buffer.h"
 #include "ceiling.h"
 #include "commands.h"

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "arm.h"
+#include "bench_support.h"
 #include "ceiling.h"
 #include "commands.h"
 #include "progress.h"

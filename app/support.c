@@ -7,7 +7,7 @@
 
 #include "progress.h"
 
-/* A name from a file, or the carriage return of a script saved on Windows, must not drive the terminal. */
+/* A name from a file or a server, or the carriage return of a script saved on Windows, must not drive the terminal. */
 static void print_error(const char *format, va_list arguments) {
     char *message;
     if (vasprintf(&message, format, arguments) < 0) message = NULL;
@@ -28,6 +28,12 @@ static void print_error(const char *format, va_list arguments) {
         print_error(format, arguments); \
         va_end(arguments);              \
     } while (0)
+
+bool report_error(const char *format, ...) {
+    PRINT_ERROR(format);
+    fputc('\n', stderr);
+    return false;
+}
 
 void fail(const char *format, ...) {
     PRINT_ERROR(format);

@@ -13,7 +13,9 @@ enum { EXIT_USAGE = 2 };
 
 #define COUNT(array) (sizeof(array) / sizeof *(array))
 
-/* These print to standard error and exit, with EXIT_FAILURE and EXIT_USAGE. */
+/* Prints a message to standard error, and returns false. */
+__attribute__((format(printf, 1, 2))) bool report_error(const char *format, ...);
+/* These do so and exit, with EXIT_FAILURE and EXIT_USAGE. */
 __attribute__((format(printf, 1, 2), noreturn)) void fail(const char *format, ...);
 __attribute__((format(printf, 1, 2), noreturn)) void fail_usage(const char *format, ...);
 

@@ -9,6 +9,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "support.h"
 #include "text.h"
 
 /* The variable's folder with `rest` appended, if it is set. A leading ~ is the home folder, as for huggingface_hub. */
@@ -31,11 +32,11 @@ bool cache_locate(const char *repository, hub_cache *cache) {
     char root[PATH_MAX], name[NAME_MAX + 1];
     if (!from_variable("HF_HUB_CACHE", "", root) && !from_variable("HUGGINGFACE_HUB_CACHE", "", root) &&
         !in_hub_home("hub", root))
-        return hub_fail("there is no home folder to keep models in; set HF_HOME");
+        return report_error("there is no home folder to keep models in; set HF_HOME");
     const int owner = (int)strcspn(repository, "/");
     PRINT(name, "models--%.*s--%s", owner, repository, repository + owner + 1);
     return (PRINT(cache->folder, "%s/%s", root, name) && PRINT(cache->locks, "%s/.locks/%s", root, name)) ||
-           hub_fail("the path of the Hugging Face cache is too long");
+           report_error("the path of the Hugging Face cache is too long");
 }
 
 static void trim(char *text) {
@@ -94,7 +95,7 @@ bool cache_write_main(const hub_cache *cache, const char *commit) {
     FILE *file = fopen(partial, "we");
     bool written = file && fputs(commit, file) != EOF;
     if (file) written &= !fclose(file);
-    written = (written && !rename(partial, path)) || hub_fail("cannot write %s: %m", path);
+    written = (written && !rename(partial, path)) || report_error("cannot write %s: %m", path);
     close(lock);
     return written;
 }
@@ -117,7 +118,7 @@ bool make_parent_folders(const char *path) {
     for (const char *slash = path; (slash = strchr(slash + 1, '/'));) {
         PRINT(folder, "%.*s", (int)(slash - path), path);
         if (mkdir(folder, 0777) && errno != EEXIST)
-            return hub_fail("cannot create %s: %m; set HF_HOME to a folder that you can write to", folder);
+            return report_error("cannot create %s: %m; set HF_HOME to a folder that you can write to", folder);
     }
     return true;
 }
@@ -132,7 +133,7 @@ int cache_lock(const hub_cache *cache, const char *name) {
         fputs("waiting for another program that is fetching the same model\n", stderr);
         if (!flock(lock, LOCK_EX)) return lock;
     }
-    hub_fail("cannot lock %s: %m", path);
+    report_error("cannot lock %s: %m", path);
     if (lock >= 0) close(lock);
     return -1;
 }
@@ -143,5 +144,5 @@ bool cache_link(const char *snapshot_path, const char *name, const char *checksu
     print_into(end, (size_t)(target + sizeof target - end), "blobs/%s", checksum);
     if (!make_parent_folders(snapshot_path)) return false;
     unlink(snapshot_path);
-    return !symlink(target, snapshot_path) || errno == EEXIST || hub_fail("cannot create %s: %m", snapshot_path);
+    return !symlink(target, snapshot_path) || errno == EEXIST || report_error("cannot create %s: %m", snapshot_path);
 }

@@ -10,6 +10,7 @@
 
 #include "progress.h"
 #include "remote.h"
+#include "support.h"
 #include "text.h"
 
 enum { MAX_IDLE_TRIES = 3, SHA1_DIGITS = 40, SHA256_DIGITS = 64, SMALLEST_SHOWN = 1 << 20 };
@@ -96,8 +97,8 @@ static bool fetch_rest(download *job) {
         if (job->done > furthest) furthest = job->done;
         if (ended && idle_tries) break;
         if (idle_tries == MAX_IDLE_TRIES || !http_may_retry(job->client))
-            return hub_fail("cannot download %s: %s%s", job->name, job->client->error,
-                            job->done ? "; the same command will resume" : "");
+            return report_error("cannot download %s: %s%s", job->name, job->client->error,
+                                job->done ? "; the same command will resume" : "");
         usleep((useconds_t)idle_tries * 300000);
     }
     return true;
@@ -108,12 +109,12 @@ static bool has_room(const download *job) {
     if (job->done >= job->size || fstatvfs(job->descriptor, &disk) || !disk.f_blocks) return true;
     const double available = (double)disk.f_bavail * (double)disk.f_frsize, needed = (double)(job->size - job->done);
     return needed <= available ||
-           hub_fail("%s needs %.1f GB, and the cache's disk has %.1f GB free; free some, or set HF_HOME", job->name,
-                    needed * 1e-9, available * 1e-9);
+           report_error("%s needs %.1f GB, and the cache's disk has %.1f GB free; free some, or set HF_HOME", job->name,
+                        needed * 1e-9, available * 1e-9);
 }
 
 static bool fill_partial_file(download *job) {
-    if (!job->digest || !restart_digest(job)) return hub_fail("cannot compute checksums");
+    if (!job->digest || !restart_digest(job)) return report_error("cannot compute checksums");
     digest_partial_file(job);
     const bool resumed = job->done;
     if (!has_room(job) || !fetch_rest(job)) return false;
@@ -124,7 +125,7 @@ static bool fill_partial_file(download *job) {
         if (digest_matches(job)) return true;
     }
     unlink(job->partial_path);
-    return hub_fail(
+    return report_error(
         "what arrived for %s fails its checksum and was discarded; a proxy or a login page may be in the way",
         job->name);
 }
@@ -133,11 +134,11 @@ static bool download_blob(download *job, const char *blob_path) {
     PRINT(job->partial_path, "%s.incomplete", blob_path);
     if (!make_parent_folders(blob_path)) return false;
     job->descriptor = open(job->partial_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0666);
-    if (job->descriptor < 0) return hub_fail("cannot write %s: %m", job->partial_path);
+    if (job->descriptor < 0) return report_error("cannot write %s: %m", job->partial_path);
     job->digest = EVP_MD_CTX_new();
     const bool filled = fill_partial_file(job);
     if (filled && (fsync(job->descriptor) || rename(job->partial_path, blob_path))) job->write_error = errno;
-    if (job->write_error) hub_fail("cannot write %s: %s", job->partial_path, strerror(job->write_error));
+    if (job->write_error) report_error("cannot write %s: %s", job->partial_path, strerror(job->write_error));
     if (!filled && !job->done) unlink(job->partial_path);
     EVP_MD_CTX_free(job->digest);
     close(job->descriptor);
@@ -156,13 +157,13 @@ static void append_escaped(char *url, const char *name) {
 
 bool remote_download(hub_repository *repository, const hub_listing *listing, const char *name) {
     const json_t *entry = json_object_get(listing->files, name), *large = json_object_get(entry, "lfs");
-    if (!entry) return hub_fail("%s lacks the file %s", repository->name, name);
+    if (!entry) return report_error("%s lacks the file %s", repository->name, name);
     const json_t *facts = json_is_object(large) ? large : entry, *size = json_object_get(facts, "size");
     download job = {&repository->client, name, json_string_value(json_object_get(facts, "oid")),
                     (uint64_t)json_integer_value(size), .progress = {"downloading", name}};
     if (!is_hex(job.checksum, facts == large ? SHA256_DIGITS : SHA1_DIGITS) || !json_is_integer(size) ||
         job.size > INT64_MAX)
-        return hub_fail(
+        return report_error(
             "the hub gives no size and checksum for %s; a gated model needs an HF_TOKEN that has access to it", name);
 
     char path[PATH_MAX], blob_path[PATH_MAX];

@@ -43,7 +43,7 @@ static bool parse_spec(const char *spec, request *asked) {
         asked->quant = ++at;
         valid = take_word(&at, sizeof asked->mix - 1);
     }
-    if (!valid || *at) return hub_fail("-hf takes ORG/REPO or ORG/REPO:QUANT, not %s", spec);
+    if (!valid || *at) return report_error("-hf takes ORG/REPO or ORG/REPO:QUANT, not %s", spec);
     asked->repository.name = asked->name;
     PRINT(asked->mix, "%s", asked->quant ? asked->quant : DEFAULT_QUANT);
     for (char *letter = asked->mix; *letter; letter++) *letter = (char)toupper((unsigned char)*letter);
@@ -111,7 +111,7 @@ static bool download_checkpoint(request *asked, const hub_listing *listing, cons
     hub_repository *repository = &asked->repository;
     if (!remote_download(repository, listing, "config.json")) return false;
     /* A dry run refuses an unsupported model or mix before its gigabytes are fetched. */
-    if (kq_convert(folder, NULL, asked->mix, NULL, NULL) != KQ_OK) return hub_fail("%s", kq_last_error());
+    if (kq_convert(folder, NULL, asked->mix, NULL, NULL) != KQ_OK) return report_error("%s", kq_last_error());
     for (size_t i = 0; i < COUNT(optional); i++)
         if (json_object_get(listing->files, optional[i]) && !remote_download(repository, listing, optional[i]))
             return false;
@@ -147,9 +147,10 @@ static bool download_model(request *asked, const hub_listing *listing) {
     if (has_checkpoint(listing->files)) return convert(asked, listing->commit, listing);
     char offered[3000];
     list_ggufs(listing->files, offered, sizeof offered);
-    if (!*offered) return hub_fail("%s has neither a GGUF model nor config.json with safetensors weights", asked->name);
-    return hub_fail("%s has no %s model; after the colon, name the quantization of one of: %s", asked->name, asked->mix,
-                    offered);
+    if (!*offered)
+        return report_error("%s has neither a GGUF model nor config.json with safetensors weights", asked->name);
+    return report_error("%s has no %s model; after the colon, name the quantization of one of: %s", asked->name,
+                        asked->mix, offered);
 }
 
 /* `commit` is the cache's main branch, or NULL. */
@@ -159,7 +160,7 @@ static bool make_do_offline(request *asked, const char *commit, const char *caus
     json_t *files = commit ? cache_list(&asked->repository.cache, commit) : NULL;
     const bool convertible = has_checkpoint(files);
     json_decref(files);
-    return convertible ? convert(asked, commit, NULL) : hub_fail("cannot get %s: %s", asked->name, cause);
+    return convertible ? convert(asked, commit, NULL) : report_error("cannot get %s: %s", asked->name, cause);
 }
 
 static bool is_offline(void) {
@@ -191,5 +192,5 @@ bool hub_resolve(const char *spec, char **path) {
     if (!parse_spec(spec, &asked) || !cache_locate(asked.name, &asked.repository.cache) || !resolve(&asked))
         return false;
     *path = strdup(asked.path);
-    return *path || hub_fail("out of host memory");
+    return *path || report_error("out of host memory");
 }

@@ -17,7 +17,7 @@ kq_status convert_with_progress(const char *folder, const char *path, const char
     file_progress progress = {"converting to", slash ? slash + 1 : path};
     const kq_status status = kq_convert(folder, path, mix, progress_of_file, &progress);
     progress_clear();
-    if (status != KQ_OK) hub_fail("%s", kq_last_error());
+    if (status != KQ_OK) report_error("%s", kq_last_error());
     return status;
 }
 

@@ -8,8 +8,8 @@
 
 #include "chat_template.h"
 #include "commands.h"
-#include "hub/text.h"
 #include "serve/access.h"
+#include "text.h"
 
 enum { DEFAULT_SLOTS = 4 };
 

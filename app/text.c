@@ -34,15 +34,3 @@ bool has_control(const char *text) {
 bool is_hex(const char *text, size_t digits) {
     return text && strspn(text, "0123456789abcdef") == digits && !text[digits];
 }
-
-bool hub_fail(const char *format, ...) {
-    char message[4096];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(message, sizeof message, format, arguments);
-    va_end(arguments);
-    for (char *letter = message; *letter; letter++)
-        if (iscntrl((unsigned char)*letter)) *letter = '?';
-    fprintf(stderr, "keepquant: %s\n", message);
-    return false;
-}

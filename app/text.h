@@ -1,4 +1,4 @@
-/* Small string helpers for the hub client. */
+/* Small helpers for strings that end with a zero. */
 #pragma once
 
 #include <stdbool.h>
@@ -17,6 +17,3 @@ bool starts_with(const char *text, const char *prefix);
 bool ends_with(const char *text, const char *suffix); /* in any case */
 bool has_control(const char *text);
 bool is_hex(const char *text, size_t digits); /* false for NULL */
-
-/* Prints a message, with control characters replaced since servers write some of it, and returns false. */
-__attribute__((format(printf, 1, 2))) bool hub_fail(const char *format, ...);
