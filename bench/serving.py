@@ -118,8 +118,13 @@ def decode_row(count: int) -> str:
     return f"{count} at once, prompts of {SHORT_PROMPT}: generated tokens/s"
 
 
-def bench_rate(ours: list[str], tokens: int, count: int) -> float:
-    command = [ours[0], "bench", *ours[1:], "-p", "0", "-n", str(tokens), "-npl", str(count), "-r", "1", "-o", "json"]
+def keepquant_command(options: argparse.Namespace, command: str) -> list[str]:
+    return [options.keepquant, command, "-m", options.model, "-t", str(options.t), "--device", options.device]
+
+
+def bench_rate(options: argparse.Namespace, count: int) -> float:
+    command = keepquant_command(options, "bench")
+    command += ["-p", "0", "-n", str(options.n), "-npl", str(count), "-r", "1", "-o", "json"]
     return float(json.loads(subprocess.run(command, check=True, capture_output=True).stdout)[0]["avg_ts"])
 
 
@@ -141,19 +146,12 @@ def parse_options() -> argparse.Namespace:
 def main() -> None:
     options = parse_options()
     slots, context = max(options.streams), max(options.p + options.n, 2 * options.words) + 256
-    common = ["-m", options.model, "-t", str(options.t)]
-    ours = [options.keepquant, *common, "--device", options.device]
-    commands = {"keepquant": [ours[0], "serve", *ours[1:], "--no-speculation", "-np", str(slots), "-c", str(context)]}
+    ours = [*keepquant_command(options, "serve"), "--no-speculation", "-np", str(slots), "-c", str(context)]
+    commands = {"keepquant": ours}
     if options.llama_server:
-        sizes = [
-            "-np",
-            str(slots),
-            "-c",
-            str(slots * context),
-            "-ngl",
-            "0" if options.device.startswith("cpu") else "999",
-        ]
-        commands["llama-server"] = [options.llama_server, *common, *sizes, "-fa", "on"]
+        sizes = ["-np", str(slots), "-c", str(slots * context)]
+        placement = ["-t", str(options.t), "-ngl", "0" if options.device.startswith("cpu") else "999"]
+        commands["llama-server"] = [options.llama_server, "-m", options.model, *sizes, *placement, "-fa", "on"]
 
     samples: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
@@ -171,7 +169,7 @@ def main() -> None:
                 for row, value in measure(port, options, seed):
                     record(row, name, value)
                     if name == "keepquant" and row in benched:
-                        rate = bench_rate(ours, options.n, benched[row])
+                        rate = bench_rate(options, benched[row])
                         record(row, "keepquant bench", rate)
                         record(row, "% of bench", 100 * value / rate)
 

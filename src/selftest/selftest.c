@@ -27,7 +27,7 @@ static void check_codebooks(kq_suite *suite) {
     kq_suite_record(suite, name, status, *failure ? failure : NULL);
 }
 
-static kq_device_class classify(const kq_device *device) {
+kq_device_class kq_classify_device(const kq_device *device) {
     if (strstr(device->info.name, ":fibers") || strstr(device->info.description, "emulator")) return KQ_EMULATOR;
     if (strstr(device->info.name, ":sim")) return KQ_SIMULATOR;
     return device->host_memory ? KQ_PROCESSOR : KQ_ACCELERATOR;
@@ -35,7 +35,7 @@ static kq_device_class classify(const kq_device *device) {
 
 kq_status kq_selftest(kq_device *device, const char *filter, kq_selftest_report *report, void *user) {
     if (!device) return kq_fail(KQ_ERROR_ARGUMENT, "the selftest needs a device");
-    kq_suite suite = {device, NULL, classify(device), filter, report, user};
+    kq_suite suite = {device, NULL, kq_classify_device(device), filter, report, user};
     KQ_TRY(kq_device_open("ref", 0, &suite.reference));
     check_codebooks(&suite);
     for (size_t i = 0; i < device->kernel_count && suite.status == KQ_OK; i++)

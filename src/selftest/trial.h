@@ -7,6 +7,8 @@
 /* How much work a device can do in a few seconds. */
 typedef enum { KQ_SIMULATOR = -1, KQ_EMULATOR, KQ_PROCESSOR, KQ_ACCELERATOR, KQ_NO_DEVICE } kq_device_class;
 
+kq_device_class kq_classify_device(const kq_device *device);
+
 /* One call of kq_selftest. */
 typedef struct {
     kq_device *device, *reference;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "backend/backend.h"
+#include "selftest/trial.h"
 #include "support/test.h"
 
 static const char *const emulators[] = {"cuda:fibers0", "cuda:fibers1"};
@@ -14,9 +15,7 @@ kq_device *reference_device(void) {
     return reference;
 }
 
-bool device_is_emulated(const kq_device *device) {
-    return strstr(device->info.name, ":fibers") || strstr(device->info.description, "emulator");
-}
+bool device_is_emulated(const kq_device *device) { return kq_classify_device(device) == KQ_EMULATOR; }
 
 /* A Blackhole has no experts and an inexact delta rule, and its simulator is slow. test_tt.c covers it. */
 static bool only_by_name(const char *name) { return !strncmp(name, "tt:", strlen("tt:")); }
