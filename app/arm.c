@@ -36,8 +36,10 @@ arm arm_open_other(const arm *first) {
     flags.model_path = flags.against_model ? flags.against_model : first->path;
     flags.hub_spec = NULL;
     flags.load.expand = flags.against && !strcmp(flags.against, "expand");
-    if (flags.against && !strcmp(flags.against, "cache16")) flags.load = first->flags.load, flags.load.cache_bits = 16;
-    else if (flags.against && !flags.load.expand) flags.device = flags.against;
+    if (flags.against && !strcmp(flags.against, "cache16")) {
+        flags.load = first->flags.load;
+        flags.load.cache_bits = 16;
+    } else if (flags.against && !flags.load.expand) flags.device = flags.against;
     arm other = arm_open(&flags);
     arm_open_device(&other);
     return other;

@@ -34,7 +34,10 @@ static kq_event stream_answer(const arm *model, text input, int prompt_length, t
         }
         last = *event;
         count += last.count;
-        if (++events == 1 || (events == 2 && !last.end)) times->decoding_start = seconds_now(), times->untimed = count;
+        if (++events == 1 || (events == 2 && !last.end)) {
+            times->decoding_start = seconds_now();
+            times->untimed = count;
+        }
         for (int i = 0; i < last.count - (last.end == KQ_END_TOKEN); i++)
             show(kq_text_stream_push(stream, last.tokens[i], &size), &size);
     }

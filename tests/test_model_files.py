@@ -262,6 +262,14 @@ def test_a_faulty_model(program, edit, message):
     assert message in program.failure("logits", "-m", program.edited(program.synth(HYBRID), edit), "--ids", IDS)
 
 
+def test_a_bad_scale_is_named_by_every_command_that_generates(program):
+    """`run` leaves its weights in the file at first, so it finds them in another way."""
+    edit = poisoning("blk.1.ffn_up.weight", np.float16("nan"))
+    model = program.edited(program.synth(HYBRID), edit, tokenizer=True)
+    for command in ("run", "chat"):
+        assert "tensor blk.1.ffn_up.weight (Q5_K) holds a scale" in program.failure(command, "-m", model, "-p", "a")
+
+
 @pytest.mark.parametrize("type_id, name", [(200, "type 200"), (15, "Q8_K")])
 def test_types_without_a_kernel(program, type_id, name):
     data = bytearray(Path(program.synth("llama --mix F32")).read_bytes())

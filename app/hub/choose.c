@@ -61,7 +61,10 @@ static const char *best_match(json_t *files, const char *quant, match least) {
         if (found < least) continue;
         const bool plainer =
             !best || (strlen(name) == strlen(best) ? strcmp(name, best) < 0 : strlen(name) < strlen(best));
-        if (found > least || plainer) best = name, least = found;
+        if (found > least || plainer) {
+            best = name;
+            least = found;
+        }
     }
     return best;
 }

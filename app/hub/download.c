@@ -78,7 +78,9 @@ static bool receive(void *user, const char *bytes, size_t size) {
             return false;
         }
         EVP_DigestUpdate(job->digest, bytes, (size_t)written);
-        job->done += (uint64_t)written, bytes += written, size -= (size_t)written;
+        job->done += (uint64_t)written;
+        bytes += written;
+        size -= (size_t)written;
     }
     if (job->size >= SMALLEST_SHOWN) progress_of_file(&job->progress, job->done, job->size);
     return true;

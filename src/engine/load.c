@@ -87,7 +87,8 @@ static kq_status defer_weights(kq_model *model, const kq_file *file) {
 
 static kq_status upload_weight(kq_device *device, const kq_constant *constant, upload_progress *progress) {
     kq_weight_source source = source_of(constant);
-    source.sent = release_blocks, source.user = progress;
+    source.sent = release_blocks;
+    source.user = progress;
     return constant->weight.deferred ? KQ_OK : kq_upload_weight(device, &constant->weight, &source);
 }
 

@@ -111,7 +111,10 @@ static kq_status measure(kq_model *model, const kq_batch *batch, int repetitions
 
 static kq_status check_size(const kq_limits *limits, const kq_feed *feeds, int count, int repetitions) {
     int64_t tokens = 0, outputs = 0;
-    for (int i = 0; i < count; i++) tokens += feeds[i].count, outputs += feeds[i].outputs;
+    for (int i = 0; i < count; i++) {
+        tokens += feeds[i].count;
+        outputs += feeds[i].outputs;
+    }
     if (repetitions > 0 && outputs > 0 && tokens <= limits->tokens && outputs <= limits->outputs) return KQ_OK;
     return kq_fail(KQ_ERROR_ARGUMENT, "a timeline repeats one batch of at most %d tokens, with 1 to %d outputs",
                    limits->tokens, limits->outputs);

@@ -38,7 +38,10 @@ static column_sample choose_sample(const kq_balance_source *source) {
     double most = 0;
     for (int first = 0; first + sample.count <= source->columns; first += sample.count) {
         const double energy = sum_of_squares(source->input_norm + first, sample.count);
-        if (energy > most) most = energy, sample.first = first;
+        if (energy > most) {
+            most = energy;
+            sample.first = first;
+        }
     }
     sample.gain = most > 0 ? sum_of_squares(source->input_norm, source->columns) / most : 0;
     return sample;

@@ -100,7 +100,9 @@ static void place_views(const kq_op *op) {
     const kq_operands operands = kq_operands_of(op);
     for (const kq_weight *const *weight = operands.weights; *weight; weight++) {
         kq_constant *view = kq_constant_of(*weight);
-        if (view->whole) view->weight.data = view->whole->data, view->weight.deferred = view->whole->deferred;
+        if (!view->whole) continue;
+        view->weight.data = view->whole->data;
+        view->weight.deferred = view->whole->deferred;
     }
 }
 

@@ -29,10 +29,16 @@ size_t kq_unspell(kq_spelling spelling, kq_string spelled, char *bytes) {
     for (size_t at = 0; at < spelled.size; at++) {
         int byte = text[at];
         if (spelling == KQ_SPELLING_SENTENCEPIECE) {
-            if (spelled.size - at >= 3 && memcmp(text + at, KQ_SPACE_MARK, 3) == 0) byte = ' ', at += 2;
+            if (spelled.size - at >= 3 && memcmp(text + at, KQ_SPACE_MARK, 3) == 0) {
+                byte = ' ';
+                at += 2;
+            }
         } else if (byte >= 0xc2 && byte < 0xe0 && at + 1 < spelled.size) {
             const int meant = byte_of_character((byte & 0x1f) << 6 | (text[at + 1] & 0x3f));
-            if (meant >= 0) byte = meant, at++;
+            if (meant >= 0) {
+                byte = meant;
+                at++;
+            }
         }
         bytes[size++] = (char)byte;
     }

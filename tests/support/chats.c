@@ -24,13 +24,13 @@ int close_chat_model(void **state) {
 }
 
 const char *tools_template(const char *form) {
+    static const char setting[] = "form = '";
     static char source[8192];
-    FILE *stored = fopen(TEST_DATA "/chat/tools.jinja", "r");
-    assert_non_null(stored);
-    source[fread(source, 1, sizeof source - 1, stored)] = 0;
-    fclose(stored);
-    if (strcmp(form, "xml") != 0)
-        memcpy(strstr(source, "'xml' ") + 1, (char[]){form[0], form[1], form[2], form[3], '\''}, 5);
+    char stored[sizeof source] = "";
+    FILE *file = fopen(TEST_DATA "/chat/tools.jinja", "r");
+    assert_true(file && fread(stored, 1, sizeof stored - 1, file) && !fclose(file));
+    const char *value = strstr(stored, setting) + strlen(setting);
+    snprintf(source, sizeof source, "%.*s%s%s", (int)(value - stored), stored, form, strchr(value, '\''));
     return source;
 }
 

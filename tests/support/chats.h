@@ -11,7 +11,7 @@ extern kq_tokenizer *chat_tokenizer;
 int open_chat_model(void **state);
 int close_chat_model(void **state);
 
-/* The template with tools. `form` is how it writes a call: "xml", "json" or "bare". */
+/* The template with tools. `form` is how it writes a call: "xml", "json" or "bare". It lasts until the next call. */
 const char *tools_template(const char *form);
 
 /* The caller frees the copy. */

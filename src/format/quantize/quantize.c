@@ -89,7 +89,10 @@ static line regress(const grid *g, const span *s, sums of) {
 /* Tries ranges a little narrower and wider than the weights' own. */
 static line fit_span(const grid *g, const span *s) {
     float lowest = 0, highest = s->x[0];
-    for (int i = 0; i < s->size; i++) lowest = KQ_MIN(lowest, s->x[i]), highest = KQ_MAX(highest, s->x[i]);
+    for (int i = 0; i < s->size; i++) {
+        lowest = KQ_MIN(lowest, s->x[i]);
+        highest = KQ_MAX(highest, s->x[i]);
+    }
     const float reach = g->high_min ? highest - lowest : -lowest > highest ? -lowest : -highest;
     const float codes = (float)(g->high_min ? g->high_code : -g->low_code), minimum = g->high_min ? -lowest : 0;
 
@@ -100,7 +103,10 @@ static line fit_span(const grid *g, const span *s) {
         const line guess = {step, g->high_min ? minimum - step * extra / 2 : 0};
         const line fit = regress(g, s, evaluate(g, s, guess));
         const float error = evaluate(g, s, fit).error;
-        if (error < least) best = fit, least = error;
+        if (error < least) {
+            best = fit;
+            least = error;
+        }
     }
     return best;
 }
@@ -123,7 +129,11 @@ static sums settle_span(const grid *g, const span *s, fitted_block *block, int i
     for (int a = KQ_MAX(scale - reach, g->low_scale); a <= KQ_MIN(scale + reach, g->high_scale); a++)
         for (int b = KQ_MAX(min - reach, 0); b <= KQ_MIN(min + reach, g->high_min); b++) {
             const sums trial = evaluate(g, s, line_of(block, a, b));
-            if (trial.error < best.error) best = trial, block->scale[index] = a, block->min[index] = b;
+            if (trial.error < best.error) {
+                best = trial;
+                block->scale[index] = a;
+                block->min[index] = b;
+            }
         }
     return best;
 }
@@ -135,8 +145,11 @@ static float settle_block(const grid *g, const span *spans, fitted_block *block,
     for (int i = 0; i < KQ_WIDE_BLOCK / g->span; i++) {
         const sums of = settle_span(g, &spans[i], block, i);
         const double scale = block->scale[i], min = block->min[i];
-        uu += scale * scale * of.qq, uv += scale * min * of.q, vv += min * min * spans[i].total;
-        ux += scale * of.qx, vx += min * spans[i].x_total;
+        uu += scale * scale * of.qq;
+        uv += scale * min * of.q;
+        vv += min * min * spans[i].total;
+        ux += scale * of.qx;
+        vx += min * spans[i].x_total;
         error += of.error;
     }
     const double determinant = uu * vv - uv * uv;
@@ -179,7 +192,10 @@ static bool fit_block(const grid *g, const float *x, fitted_block *best) {
     for (int round = 0; round < ROUNDS; round++) {
         line next;
         const float error = settle_block(g, spans, &block, &next);
-        if (error < least) *best = block, least = error;
+        if (error < least) {
+            *best = block;
+            least = error;
+        }
         block.d = as_f16(next.step);
         block.dmin = as_f16(next.minimum);
     }
