@@ -18,7 +18,7 @@ endfunction()
 
 add_tier(scalar)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  set(x86 -mavx2 -mfma -mf16c -mtune=skylake)
+  set(x86 -mavx2 -mfma -mf16c -mprfchw -mtune=skylake)
   set(avx2 ${x86} -DKQ_LANE_HEADER="backend/cpu/lanes/avx2.h")
   set(avx512 ${x86} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni
              -DKQ_LANE_HEADER="backend/cpu/lanes/avx512.h")

@@ -9,6 +9,7 @@
 #include "backend/delta_math.h"
 #include "backend/host.h"
 #include "backend/table.h"
+#include "base/clock.h"
 
 static kq_status run_items(const kq_cpu *cpu, const kq_op *op, const kq_batch *batch, const kq_schedule *schedule) {
     (void)schedule;
@@ -103,7 +104,9 @@ static kq_status run(kq_device *device, const kq_schedule *schedule, int first, 
     kq_status status = KQ_OK;
     for (int i = first; i < (batch->outputs ? schedule->op_count : schedule->head) && !status; i++) {
         const kq_op *op = schedule->ops + i;
+        const double start = schedule->timeline ? kq_seconds_now() : 0;
         status = ((kq_cpu_kernel *)op_kernels[op->kind].entry)(kq_cpu_of(device), op, batch, schedule);
+        if (schedule->timeline) schedule->timeline[i] = kq_seconds_now() - start;
     }
     fesetenv(&callers);
     return status;

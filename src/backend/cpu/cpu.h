@@ -42,6 +42,8 @@ kq_status kq_cpu_settle(const kq_cpu *cpu, const kq_weight *weight, const kq_row
 kq_status kq_cpu_check_reads(const kq_weight *weight);
 
 kq_status kq_cpu_measure(kq_device *device, double *bytes_per_second, double *ops_per_second);
+/* The loop that kq_cpu_measure times, over any whole number of mebibytes. */
+void kq_cpu_read_all(const kq_cpu *cpu, void *data, size_t size);
 
 size_t kq_cpu_matmul_workspace(const kq_cpu *cpu, const kq_matmul_op *op, const kq_limits *limits);
 size_t kq_cpu_attention_memory(const kq_attention_op *op, int context);

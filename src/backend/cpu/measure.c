@@ -45,6 +45,10 @@ static double items_per_second(kq_pool *pool, kq_task *task, const measure_job *
     return best;
 }
 
+void kq_cpu_read_all(const kq_cpu *cpu, void *data, size_t size) {
+    kq_pool_run(cpu->pool, read_item, &(measure_job){cpu->tier, data}, (int)(size / ITEM_BYTES));
+}
+
 kq_status kq_cpu_measure(kq_device *device, double *bytes_per_second, double *ops_per_second) {
     const kq_cpu *cpu = kq_cpu_of(device);
     void *data;

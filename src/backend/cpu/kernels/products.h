@@ -24,6 +24,7 @@ static void multiply_few(const strip *s, const matrix *m) {
     product_step step = {.input_step = m->form->slab_bytes * s->job->inputs, .words = m->words};
     panel_kernel *kernel = s->tokens == 1 ? m->kernels.one : m->kernels.few;
     aim(&step, s, m, 0, 0, 0);
+    for (size_t tile = 0; m->last && tile * TILE_ROWS < s->rows; tile++) fetch_outputs(s, tile, 0, s->tokens);
     for (size_t row = 0; row < s->rows; row += LANES) {
         step.sums = m->sums[row / TILE_ROWS];
         kernel(panel_at(m, s->rows, row, 0), row / LANES % TILE_PANELS, &step);

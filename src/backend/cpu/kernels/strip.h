@@ -80,5 +80,5 @@ static void store_results(const strip *s, size_t tile, size_t first_token, size_
 KQ_INLINE void fetch_outputs(const strip *s, size_t tile, size_t first_token, size_t tokens) {
     for (size_t token = first_token; token < first_token + tokens; token++)
         UNROLLED (line, KQ_DIVIDE_UP(TILE_ROWS * sizeof(float), LINE))
-            fetch_near(output_at(s, token, tile * TILE_ROWS), line * LINE);
+            fetch_to_write(output_at(s, token, tile * TILE_ROWS), line * LINE);
 }
