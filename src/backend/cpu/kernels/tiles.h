@@ -94,27 +94,33 @@ KQ_INLINE void multiply_tile(dot_shape shape, size_t tokens, product_step *step)
     step->fetched = fetched;
 }
 
+KQ_INLINE void add_column(tile_size size, kq_float_lane (*terms)[TILE_PANELS], const weight_slab *slab,
+                          const float *const *input, size_t column) {
+    EACH_SUM (size, t, p) {
+        terms[t][p] = kq_fma(kq_lane_float(slab->code[column][p]), broadcast_float(input[t] + column), terms[t][p]);
+        PIN(terms[t][p]);
+    }
+}
+
 KQ_INLINE void multiply_float_tile(size_t tokens, product_step *step) {
     kq_float_lane(*const sums)[TILE_PANELS] = step->sums;
+    const tile_size size = {tokens, TILE_PANELS};
     if (step->first)
-        UNROLLED (t, tokens)
-            UNROLLED (p, TILE_PANELS) sums[t][p] = KQ_SPLAT(0);
+        EACH_SUM (size, t, p) sums[t][p] = KQ_SPLAT(0);
     const weight_slab *slab = step->slabs;
     for (size_t first = 0, at = 0; first < step->words; first += SLAB_WORDS, slab++, at += step->input_step) {
         kq_float_lane terms[MOST_TOKENS][TILE_PANELS];
         const float *input[MOST_TOKENS];
         UNROLLED (t, tokens) input[t] = (const float *)(step->input[t] + at);
-        UNROLLED (t, tokens)
-            UNROLLED (p, TILE_PANELS) terms[t][p] = KQ_SPLAT(0);
+        EACH_SUM (size, t, p) terms[t][p] = KQ_SPLAT(0);
         const size_t words = KQ_MIN(SLAB_WORDS, step->words - first);
-        for (size_t i = 0; i < words; i++) {
-            if (i % GROUP_WORDS == 0) fetch_ahead(step, &step->fetched);
-            UNROLLED (t, tokens)
-                UNROLLED (p, TILE_PANELS)
-                    terms[t][p] = kq_fma(kq_lane_float(slab->code[i][p]), broadcast_float(input[t] + i), terms[t][p]);
+        size_t column = 0;
+        for (; column + GROUP_WORDS <= words; column += GROUP_WORDS) {
+            fetch_ahead(step, &step->fetched);
+            UNROLLED (i, GROUP_WORDS) add_column(size, terms, slab, input, column + i);
         }
-        UNROLLED (t, tokens)
-            UNROLLED (p, TILE_PANELS) sums[t][p] += terms[t][p];
+        for (; column < words; column++) add_column(size, terms, slab, input, column);
+        EACH_SUM (size, t, p) sums[t][p] += terms[t][p];
     }
 }
 
