@@ -1,7 +1,7 @@
 /* keepquant-bandwidth-bench MODEL.gguf...: the CPU's decoding as a share of its memory bandwidth.
  *
- * A shared machine's bandwidth changes within seconds. So each decoding step is paired with a loop that does nothing but
- * read as many bytes of the same weights, and the share is the median over the pairs. */
+ * A shared machine's bandwidth changes within seconds. So each decoding step is paired with a loop that does nothing
+ * but read as many bytes of the same weights, and the share is the median over the pairs. */
 #include <stdio.h>
 
 #include "backend/cpu/cpu.h"
@@ -29,8 +29,8 @@ static kq_status time_pairs(kq_model *model, const char *path) {
         shares[step] = 100 * rates[step] * step_bytes / bandwidths[step];
     }
     const double share = kq_median(shares, STEPS);
-    printf("| %s | %.1f | %.1f | %.0f%% | %.0f%% |\n", path, kq_median(rates, STEPS), kq_median(bandwidths, STEPS) / 1e9,
-           share, share * (double)info->token_bytes / step_bytes);
+    printf("| %s | %.1f | %.1f | %.0f%% | %.0f%% |\n", path, kq_median(rates, STEPS),
+           kq_median(bandwidths, STEPS) / 1e9, share, share * (double)info->token_bytes / step_bytes);
     return KQ_OK;
 }
 

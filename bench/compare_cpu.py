@@ -10,6 +10,7 @@ rounds' ratios. ik_llama.cpp runs with and without its run-time repacking, and i
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -92,6 +93,8 @@ def time_process(arguments: argparse.Namespace, model: Path, program: Program, g
 
 def time_start_up(arguments: argparse.Namespace, model: Path, program: Program) -> Figures:
     """The longer run shows what a program puts off until after its first token."""
+    with model.open("rb") as file, open(os.devnull, "wb") as nowhere:
+        shutil.copyfileobj(file, nowhere, 1 << 20)  # into the page cache
     first, _ = time_process(arguments, model, program, 1)
     whole, peak = time_process(arguments, model, program, max(arguments.generated, 1))
     return {"first token, ms": first, f"{arguments.generated} tokens, ms": whole, "peak RSS, MiB": peak}
@@ -160,7 +163,7 @@ def read_arguments() -> argparse.Namespace:
     parser.add_argument("-p", "--prompts", type=counts, default=[512], help="prompt lengths; 0 for none")
     parser.add_argument("-n", "--generated", type=int, default=32, help="tokens to decode; 0 for none")
     parser.add_argument("-d", "--depths", type=counts, default=[0], help="tokens in the context before decoding")
-    parser.add_argument("--start-up", action="store_true", help="time to the first token and peak memory, not rates")
+    parser.add_argument("--start-up", action="store_true", help="times of whole processes and peak memory, not rates")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("-r", "--repetitions", type=int, default=3, help="samples in a round; ik's first is cold")
     parser.add_argument("--chart", type=Path, help="an SVG file to write, of the ratios to the last peer")

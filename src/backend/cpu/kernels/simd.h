@@ -61,7 +61,9 @@ KQ_INLINE void store_some(float *to, size_t count, kq_float_lane x) {
 KQ_INLINE void fetch_near(const void *base, size_t offset) { __builtin_prefetch((const char *)base + offset, 0, 3); }
 KQ_INLINE void fetch_far(const void *base, size_t offset) { __builtin_prefetch((const char *)base + offset, 0, 2); }
 /* Also takes the line from other cores, so that a store to it will not wait. */
-KQ_INLINE void fetch_to_write(const void *base, size_t offset) { __builtin_prefetch((const char *)base + offset, 1, 3); }
+KQ_INLINE void fetch_to_write(const void *base, size_t offset) {
+    __builtin_prefetch((const char *)base + offset, 1, 3);
+}
 
 KQ_INLINE kq_float_lane masked(kq_float_lane x, kq_lane mask) { return kq_lane_float(kq_lane_bits(x) & mask); }
 
