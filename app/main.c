@@ -53,7 +53,10 @@ static int run(const command *chosen, int count, char **arguments) {
 }
 
 static int dispatch(int count, char **arguments) {
-    if (count == 2 && !strcmp(arguments[0], "help")) arguments[0] = arguments[1], arguments[1] = "--help";
+    if (count == 2 && !strcmp(arguments[0], "help")) {
+        arguments[0] = arguments[1];
+        arguments[1] = "--help";
+    }
     const char *name = arguments[0];
     for (size_t i = 0; i < COUNT(commands); i++)
         if (!strcmp(name, commands[i].name)) return run(&commands[i], count, arguments);

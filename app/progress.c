@@ -50,9 +50,14 @@ void progress_update(uint64_t done, uint64_t total) {
         return;
     }
     const double now = seconds_now();
-    if (!line.started) line.started = true, line.start_time = now, line.start_count = done;
+    if (!line.started) {
+        line.started = true;
+        line.start_time = now;
+        line.start_count = done;
+    }
     if ((line.visible && now - line.drawn_time < redraw_seconds) || !isatty(STDERR_FILENO)) return;
-    line.visible = true, line.drawn_time = now;
+    line.visible = true;
+    line.drawn_time = now;
 
     /* In one write, and with wrapping off, since a carriage return cannot climb back up a narrow terminal. */
     char text[256] = "";

@@ -68,13 +68,3 @@ const char *scratch_path(void) {
     snprintf(path, sizeof path, BUILD_FOLDER "/fuzz-%d.gguf", getpid());
     return path;
 }
-
-char *tools_template(const char *form) {
-    static const char setting[] = "form = '";
-    char stored[8192] = "", *source;
-    FILE *file = fopen(TEST_DATA "/chat/tools.jinja", "r");
-    require(file && fread(stored, 1, sizeof stored - 1, file) && !fclose(file));
-    const char *value = strstr(stored, setting) + strlen(setting);
-    require(asprintf(&source, "%.*s%s%s", (int)(value - stored), stored, form, strchr(value, '\'')) > 0);
-    return source;
-}

@@ -38,8 +38,5 @@ const kq_tokenizer *tiny_tokenizer(void);
 /* A name of this process's own. The caller removes the file. */
 const char *scratch_path(void);
 
-/* The template with reasoning and tools, which writes calls as `form`: "xml", "json" or "bare". The caller frees it. */
-char *tools_template(const char *form);
-
 /* A conversation with every kind of message, as the members of a JSON object. */
 extern const char sample_conversation[];

@@ -1,6 +1,7 @@
 /* Whatever a model writes comes apart into UTF-8 text and calls whose arguments are JSON objects, and in the same way
  * however it is cut into tokens. The input is a byte of options and then the reply. */
 #include "fuzz/fuzz.h"
+#include "support/chats.h"
 
 enum { FORM = 3, THINKING = 4, STOPS = 8, KINDS = KQ_REPLY_TOOL_CALL + 1 };
 
@@ -9,14 +10,14 @@ static const kq_prompt *prompt_for(int mode) {
     static kq_prompt *prompts[(FORM | THINKING) + 1];
     kq_prompt **prompt = &prompts[mode & (FORM | THINKING)];
     if (*prompt || !forms[mode & FORM]) return *prompt;
-    char *source = tools_template(forms[mode & FORM]), *json;
+    const char *source = tools_template(forms[mode & FORM]);
+    char *json;
     kq_chat *chat;
     require(asprintf(&json, "{%s, \"enable_thinking\": %d}", sample_conversation, mode & THINKING) > 0);
     require(kq_chat_create(tiny_file(), tiny_tokenizer(), source, &chat) == KQ_OK);
     require(kq_chat_render(chat, json, strlen(json), prompt) == KQ_OK);
     kq_chat_free(chat);
     free(json);
-    free(source);
     return *prompt;
 }
 

@@ -3,6 +3,7 @@
 #include "serve/request.h"
 
 #include "fuzz/fuzz.h"
+#include "support/chats.h"
 #include "support/models.h"
 
 /* Its template refuses a late system message, as Qwen's does. */
@@ -14,11 +15,11 @@ static const server *tiny_server(void) {
     shared.info = &info;
     shared.template_variables = json_object();
     shared.defaults.sampling = kq_sampling_defaults(NULL);
-    char *tools = tools_template("xml"), *source;
+    const char *tools = tools_template("xml");
+    char *source;
     require(asprintf(&source, "%s%s", "{{ raise_exception('late') if messages[-1].role == 'system' }}", tools) > 0);
     require(kq_chat_create(tiny_file(), shared.tokenizer, source, &shared.template) == KQ_OK);
     free(source);
-    free(tools);
     return &shared;
 }
 

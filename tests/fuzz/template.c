@@ -1,6 +1,7 @@
 /* A template and its variables are refused, or give UTF-8 text and tokens that spell it.
  * The input is the template and then, after a zero byte, the variables. Without that byte they are the usual ones. */
 #include "fuzz/fuzz.h"
+#include "support/chats.h"
 
 static json_t *constructs(void) {
     static json_t *document;
@@ -59,10 +60,9 @@ void give_seeds(seed_taker *take) {
         "{% set m, r = -9223372036854775807 - 1, 1e308 * 10 %}{{ 'é' * m }}{{ text[m:-1:3] }}"
         "{{ range(m, m) | list }}{{ [r, r - r] | max }}{{ text.split(' ', m) }}";
     take(extremes, strlen(extremes));
-    char *source = tools_template("xml"), *seed;
-    const int size = asprintf(&seed, "%s%c{%s}", source, 0, sample_conversation);
+    char *seed;
+    const int size = asprintf(&seed, "%s%c{%s}", tools_template("xml"), 0, sample_conversation);
     require(size > 0);
     take(seed, (size_t)size);
     free(seed);
-    free(source);
 }
