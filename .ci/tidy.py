@@ -16,7 +16,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 # Of a source's several commands, those whose object is in one of these targets.
-CHOSEN_TARGETS = re.compile(r"/(tier_(scalar|avx2|amx)|fibers_(split_4|hopper_q4_k))\.dir/")
+CHOSEN_TARGETS = re.compile(r"/(tier_(scalar|avx2|amx)|fibers_(split_4|hopper_q4_k|relay_q4_k))\.dir/")
 FIRMWARE = ROOT / "src/backend/tt/firmware"
 
 Job = tuple[Path, list[str]]

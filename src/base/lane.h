@@ -65,8 +65,11 @@ KQ_INLINE uint32_t kq_select_bytes(const uint32_t table[2], uint32_t nibbles) {
     return nibbles;
 }
 
-/* The same for a constant table. Adding a zero that seems to differ by thread keeps its first word in one register,
- * which the assembler would otherwise load anew for every lookup. */
+/* x >> 16 * half. Lookups keep the unit that shifts busy, and this goes to the one that multiplies. */
+KQ_INLINE uint32_t kq_half_word(uint32_t x, int half) { return half ? __dp2a_lo(x, 0x100u, 0u) : x; }
+
+/* kq_select_bytes for a constant table. Adding a zero that seems to differ by thread keeps its first word in one
+ * register, which the assembler would otherwise load anew for every lookup. */
 KQ_INLINE uint32_t kq_select_levels(const uint32_t levels[2], uint32_t nibbles) {
     const uint32_t table[2] = {levels[0] + threadIdx.y, levels[1]};
     return kq_select_bytes(table, nibbles);
@@ -79,7 +82,8 @@ KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq
     const uint32_t *table = levels.word;
 #if defined(__CUDACC__)
     if (entries == 8) {
-        const uint32_t first = kq_select_levels(table, nibbles), second = kq_select_levels(table, nibbles >> 16);
+        const uint32_t first = kq_select_levels(table, nibbles),
+                       second = kq_select_levels(table, kq_half_word(nibbles, 1));
         *low = __byte_perm(first, second, 0x6420);
         *high = __byte_perm(first, second, 0x7531);
         return;
@@ -91,8 +95,8 @@ KQ_INLINE void kq_lane_lookup(kq_levels levels, int entries, kq_lane nibbles, kq
     const uint32_t upper[2] = {table[2] - middle, table[3] - middle};
     KQ_UNROLL
     for (int i = 0; i < 2; i++) {
-        const uint32_t below = kq_select_levels(lower, nibbles >> 16 * i),
-                       above = kq_select_levels(upper, (nibbles ^ 0x88888888) >> 16 * i);
+        const uint32_t below = kq_select_levels(lower, kq_half_word(nibbles, i)),
+                       above = kq_select_levels(upper, kq_half_word(nibbles ^ 0x88888888, i));
         *(i ? high : low) = middle ? middle + above - below : above + below;
     }
 #elif defined(__HIP__)

@@ -23,12 +23,14 @@ typedef struct {
     kq_lane code[8];
     kq_signed_lane scale[2];
     kq_lane min[2];
+    kq_lane nibbles[4]; /* if kq_has_few_levels: each is the argument of the kq_lane_lookup that gives two code words */
 } kq_decoded;
 
-/* A format's codebook. Its entries are `stride` bytes apart, so that a GPU can keep a copy in each bank. */
+/* A format's codebook. Its entries are `stride` bytes apart, so that a GPU can keep a copy in each bank. A lane's copy
+ * is `start` bytes on. */
 typedef struct {
     const uint32_t *entries;
-    uint32_t stride;
+    uint32_t stride, start;
 } kq_codebook;
 
 /* Within a block laid out as kq_codebooks is. */
@@ -51,12 +53,15 @@ typedef enum {
 typedef struct {
     kq_format format;
     kq_head_kind head_kind;
-    int head_at;    /* in the file block */
-    int unit_shift; /* d is the stored factor over 2^unit_shift, which lets scales and codes be integers */
-    bool looks_up;  /* whether the words are nibbles for kq_lookup_codes */
+    int head_at;      /* in the file block */
+    int unit_shift;   /* d is the stored factor over 2^unit_shift, which lets scales and codes be integers */
+    kq_levels levels; /* if the codes are looked up: sixteen for kq_lookup_codes of the words, or eight */
     void (*split)(const uint8_t *block, size_t group, kq_split *out);
     void (*decode)(const kq_packed *in, kq_codebook codebook, kq_decoded *out);
 } kq_codec;
+
+KQ_INLINE bool kq_looks_up(const kq_codec *codec) { return codec->levels.word[2]; }
+KQ_INLINE bool kq_has_few_levels(const kq_codec *codec) { return codec->levels.word[0] && !kq_looks_up(codec); }
 
 typedef struct {
     kq_float_lane d, dmin;

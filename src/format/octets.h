@@ -57,7 +57,10 @@ KQ_INLINE kq_lane kq_entry(kq_codebook codebook, kq_lane low, kq_lane high, int 
 #elif defined(KQ_LANE_HEADER)
     return kq_lane_gather(codebook.entries, kq_entry_index(low, high, bits, k));
 #else
-    const uint32_t offset = kq_entry_index(low, high, bits, k) * codebook.stride;
+    uint32_t offset = kq_entry_index(low, high, bits, k) * codebook.stride + codebook.start;
+#ifdef __CUDACC__
+    if (!bits) offset = __dp4a(low, codebook.stride << k % 4 * 8, codebook.start);
+#endif
     return *(const uint32_t *)((const uint8_t *)codebook.entries + offset);
 #endif
 }
@@ -65,20 +68,52 @@ KQ_INLINE kq_lane kq_entry(kq_codebook codebook, kq_lane low, kq_lane high, int 
 /* These formats' scales are odd numbers, stored without their lowest bit. */
 KQ_INLINE kq_signed_lane kq_odd_scale(kq_lane x, int shift, int bits) { return 2 * kq_field(x, shift, bits) + 1; }
 
-/* IQ2: magnitudes 8, 25 and 43, as codes around 43. */
+#ifdef __CUDACC__
+/* The bits of `set` where the mask has ones, and of `clear` elsewhere. The compiler would make several instructions. */
+KQ_INLINE uint32_t kq_choose_bits(uint32_t mask, uint32_t set, uint32_t clear) {
+    asm("lop3.b32 %0, %0, %1, %2, 0xca;" : "+r"(mask) : "r"(set), "r"(clear));
+    return mask;
+}
+#endif
+
+/* `rest` has no bits of the mask. */
+KQ_INLINE kq_lane kq_fill_bits(uint32_t mask, kq_lane bits, kq_lane rest) {
+#ifdef __CUDACC__
+    return kq_choose_bits(mask, bits, rest);
+#else
+    return (bits & mask) | rest;
+#endif
+}
+
+/* IQ2: magnitudes 8, 25 and 43, and then their negatives, as codes around 43. */
+#define KQ_IQ2_LEVELS                             \
+    {                                             \
+        { 51 | 68 << 8 | 86 << 16, 35 | 18 << 8 } \
+    }
+
 KQ_INLINE void kq_iq2_codes(kq_codebook codebook, kq_lane low, kq_lane high, int high_bits, kq_lane signs,
-                            kq_lane code[8]) {
-    const kq_levels levels = {{51 | 68 << 8 | 86 << 16, 35 | 18 << 8}};
+                            kq_decoded *out) {
+    const kq_levels levels = KQ_IQ2_LEVELS;
     KQ_UNROLL
     for (size_t k = 0; k < 4; k++) {
         const kq_lane negative = (k < 2 ? signs << (2 - k) : signs >> (k - 2)) & 0x44444444;
-        kq_lane_lookup(levels, 8, kq_entry(codebook, low, high, high_bits, (int)k) | negative, &code[2 * k],
-                       &code[2 * k + 1]);
+        out->nibbles[k] = kq_entry(codebook, low, high, high_bits, (int)k) | negative;
+        kq_lane_lookup(levels, 8, out->nibbles[k], &out->code[2 * k], &out->code[2 * k + 1]);
     }
 }
 
-/* IQ3: a byte of 1 for each negative weight of code word i. */
-KQ_INLINE kq_lane kq_iq3_negative(kq_lane signs, int i) { return signs >> (i % 2 * 4 + i / 2) & KQ_EACH_BYTE(1); }
+/* IQ3: code word i from its magnitudes. A negative weight's code has the bits of `flip` inverted, and `plus` added. */
+KQ_INLINE kq_lane kq_iq3_codes(kq_lane magnitudes, kq_lane signs, int i, int flip, int plus) {
+    const int bit = i % 2 * 4 + i / 2;
+#ifdef __CUDACC__
+    const uint32_t tops[2] = {signs << (7 - bit), 0}, negative = kq_select_bytes(tops, 0xba98);
+    const uint32_t mirrored = plus ? KQ_EACH_BYTE(flip + plus) - magnitudes : magnitudes ^ KQ_EACH_BYTE(flip);
+    return kq_choose_bits(negative, mirrored, magnitudes);
+#else
+    const kq_lane negative = signs >> bit & KQ_EACH_BYTE(1);
+    return (magnitudes ^ negative * flip) + negative * plus;
+#endif
+}
 
 /* IQ1: eight times -1, 0 or 1, plus or minus one, as codes around 9. Bit k * sign_step of `signs` lowers octet k. */
 KQ_INLINE void kq_iq1_codes(kq_codebook codebook, kq_lane low, kq_lane high, int high_bits, kq_lane signs,
@@ -87,7 +122,7 @@ KQ_INLINE void kq_iq1_codes(kq_codebook codebook, kq_lane low, kq_lane high, int
     for (size_t k = 0; k < 4; k++) {
         const kq_lane entry = kq_entry(codebook, low, high, high_bits, (int)k);
         const kq_lane raised = ((signs >> k * sign_step & 1) - 1) & KQ_EACH_BYTE(2);
-        code[2 * k] = (entry << 3 & KQ_EACH_BYTE(24)) | raised;
-        code[2 * k + 1] = (entry >> 1 & KQ_EACH_BYTE(24)) | raised;
+        code[2 * k] = kq_fill_bits(KQ_EACH_BYTE(24), entry << 3, raised);
+        code[2 * k + 1] = kq_fill_bits(KQ_EACH_BYTE(24), entry >> 1, raised);
     }
 }

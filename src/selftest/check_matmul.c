@@ -68,6 +68,14 @@ static const matmul_case cases[] = {
     {", strides", 37, 256, some_counts, STRIDES, SAMPLED},
     {", f16 input, strides", 19, 512, KQ_SIZES(1, 8, 65), STRIDES, .element = KQ_F16, SAMPLED},
     {", bf16 input", 19, 512, KQ_SIZES(1, 8, 65), .element = KQ_BF16, SAMPLED},
+    /* A GPU's fastest kernels want rows in pairs. */
+    {"", 258, 768, KQ_SIZES(7, 9, 24, 32), .pool = 3},
+    {", bias, add", 262, 4352, KQ_SIZES(8, 30), BIAS | ADD, .pool = 3, SAMPLED},
+    {", gate, norm", 290, 512, KQ_SIZES(8, 16, 31, 130), GATE | NORM, .pool = 3, SAMPLED},
+    {", mixed gate", 256, 256, KQ_SIZES(9, 130), GATE | MIXED, .pool = 3, SAMPLED},
+    {", 4 products, bias", 272, 256, KQ_SIZES(8, 20, 70), BIAS, .products = 4, .pool = 3, SAMPLED},
+    {", 3 of 7 experts, gate", 70, 512, KQ_SIZES(3, 17, 50, 130, 400), GATE, .experts = 7, .slots = 3, SAMPLED},
+    {", 4 of 5 experts, bad ids", 18, 256, KQ_SIZES(2, 20, 65), BAD_IDS, .experts = 5, .slots = 4, SAMPLED},
 
     {", 3 of 7 experts", 37, 256, KQ_SIZES(1, 2, 3, 9, 65, 130), .experts = 7, .slots = 3, SAMPLED},
     {", 2 of 3 experts", 13, 256, KQ_SIZES(1, 40), .experts = 3, .slots = 2, .pool = 5},

@@ -27,8 +27,27 @@ KQ_INLINE void kq_wgmma_commit(void) {}
 KQ_INLINE void kq_wgmma_wait(int running) { (void)running; }
 KQ_INLINE void kq_pin(void *registers, int count) { (void)registers, (void)count; }
 KQ_INLINE void kq_pin_floats(float *registers, int count) { (void)registers, (void)count; }
-KQ_INLINE void kq_give_registers(void) {}
-KQ_INLINE void kq_take_registers(int blocks) { (void)blocks; }
+#define KQ_KEEP_REGISTERS(count) (void)(count)
+#define KQ_TAKE_REGISTERS(count) (void)(count)
+
+KQ_INLINE int kq_shuffle_in_quad(int x, int t) { return kq_shuffle_int(x, kq_lane_id() / 4 * 4 + t); }
+
+static inline kq_quad kq_load_across(const void *own) {
+    const uint32_t *words = own;
+    const fiber_offer *all = fiber_exchange((fiber_offer){{words[0], words[1], words[2], words[3]}});
+    kq_quad quad;
+    for (int i = 0; i < 4; i++) quad.word[i] = all[8 * i + kq_lane_id() / 4].word[kq_lane_id() % 4];
+    return quad;
+}
+
+static inline uint32_t kq_select_by_nibbles(const uint32_t table[2], uint32_t nibbles, int high) {
+    uint32_t selected = 0;
+    for (int i = 0; i < 4; i++) {
+        const uint32_t nibble = nibbles >> (8 * i + 4 * high), byte = ((const uint8_t *)table)[nibble & 7];
+        selected |= (nibble & 8 ? (byte >> 7) * 255 : byte) << 8 * i;
+    }
+    return selected;
+}
 
 KQ_INLINE void kq_await_turn(int turn) { fiber_named_barrier(turn, 2 * KQ_WARPGROUP, true); }
 KQ_INLINE void kq_give_turn(int turn) { fiber_named_barrier(turn, 2 * KQ_WARPGROUP, false); }

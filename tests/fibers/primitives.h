@@ -76,13 +76,19 @@ KQ_INLINE void kq_linger(void) {}
 
 #define KQ_STAGES(ring_depth) ((ring_depth) > 0)
 
-static inline void kq_copy_start(kq_barrier *barrier, void *to, const void *from, int bytes, bool streamed) {
+static inline void kq_copy_pieces_start(kq_barrier *barrier, void *to, const void *from, int bytes, int count,
+                                        int stride, bool streamed) {
     (void)streamed;
-
     if (kq_thread() % KQ_WARP) return;
-    if (bytes && ((uintptr_t)to | (uintptr_t)from | (uintptr_t)bytes) % 16) __builtin_trap();
-    if (bytes) memcpy(to, from, (size_t)bytes);
+    for (size_t i = 0; i < (size_t)count && bytes; i++) {
+        if (((uintptr_t)to | (uintptr_t)from | (uintptr_t)bytes | (uintptr_t)stride) % 16) __builtin_trap();
+        memcpy((uint8_t *)to + i * bytes, (const uint8_t *)from + i * stride, (size_t)bytes);
+    }
     kq_barrier_arrive(barrier);
+}
+
+KQ_INLINE void kq_copy_start(kq_barrier *barrier, void *to, const void *from, int bytes, bool streamed) {
+    kq_copy_pieces_start(barrier, to, from, bytes, 1, 0, streamed);
 }
 
 static inline void kq_barrier_wait(kq_barrier *barrier, int parity) {

@@ -82,7 +82,9 @@ void fiber_mma(int c[4], const uint32_t a[4], fiber_element a_kind, const uint32
 
 const uint32_t *fiber_operand_words(uint64_t operand, int row, int half) {
     const size_t start = operand & 0x3fff, along = operand >> 16 & 0x3fff, across = operand >> 32 & 0x3fff;
-    return (const uint32_t *)(fiber_now.shared + 16 * (start + half * along + row / 8 * across + row % 8));
+    const bool swizzled = operand >> 62 == 3;
+    const size_t at = start + row / 8 * across + (swizzled ? (size_t)(row % 8 * 2 + half) : half * along + row % 8);
+    return (const uint32_t *)(fiber_now.shared + 16 * (swizzled ? at ^ (at >> 3 & 1) : at));
 }
 
 void fiber_wgmma(int *c, int n, const uint32_t a[4], fiber_element a_kind, uint64_t b, fiber_element b_kind, bool add) {

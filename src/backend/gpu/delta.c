@@ -3,7 +3,7 @@
 #include "backend/gpu/queue.h"
 
 /* A warp that convolves several tokens reads each input once, but takes them one after another. */
-enum { RESIDENT_WARPS = 24, MOST_WARP_TOKENS = 8 };
+enum { RESIDENT_WARPS = 24 };
 
 static int all_heads(const kq_delta_op *op) { return 2 * op->key_heads + op->value_heads; }
 
@@ -42,7 +42,7 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
         .value_heads = op->value_heads,
         .head_size = size,
         .warp_tokens = KQ_MIN(KQ_DIVIDE_UP(tokens * all_heads(op), queue->gpu->multiprocessors * RESIDENT_WARPS),
-                              MOST_WARP_TOKENS),
+                              KQ_DELTA_WARP_TOKENS),
     };
     if (kq_is_decode(queue->batch))
         return kq_gpu_launch(queue, KQ_KERNEL_delta_token, tokens * op->value_heads, 4 * size, 0, &args);

@@ -1,22 +1,20 @@
-/* Launching Hopper's kernels for many tokens: one launch for each format. A GLU is two passes, because its matrices may
- * differ in format: the gate's stores, and the weight's gates its results by what is there. */
-#include <limits.h>
-
+/* Launching Hopper's own products: one launch for each format. A GLU is two passes unless the relay kernel takes both
+ * of its matrices: the gate's stores, and the weight's gates its results by what is there. */
 #include "backend/gpu/matrices.h"
 
 enum {
     LEAST_TOKENS = 2,
-    ENOUGH_STAGES = 3,     /* for few tokens: more requests in flight only get in each other's way */
     SMALL_BYTES = 8 << 20, /* of weights, which a kernel brings into the cache while the one before it runs */
     LEAST_ROWS = 256,      /* a smaller matrix is worth taking only in another's launch */
+    MOST_RELAYED = 1024,   /* tokens */
 };
 
 /* Experts' shares vary, so a job has room for more than the average. */
 static int routed_width(int rows, int experts) {
-    return rows <= 12 * (int64_t)experts   ? 16
-           : rows <= 28 * (int64_t)experts ? 32
-           : rows <= 60 * (int64_t)experts ? 64
-                                           : 128;
+    return rows <= 4 * (int64_t)experts    ? 8
+           : rows <= 10 * (int64_t)experts ? 16
+           : rows <= 64 * (int64_t)experts ? KQ_RELAY_TOKENS
+                                           : KQ_SHEET_ROWS;
 }
 
 size_t kq_hopper_sheets(const kq_gpu *gpu, int rows, int experts) {
@@ -25,116 +23,158 @@ size_t kq_hopper_sheets(const kq_gpu *gpu, int rows, int experts) {
     return KQ_DIVIDE_UP(rows + padding, KQ_SHEET_ROWS);
 }
 
-static int find_launch(const kq_hopper_plan *plan, const kq_format *format, bool gated) {
-    int index = 0;
-    while (index < plan->count && (plan->launches[index].format != format || plan->launches[index].gated != gated))
-        index++;
-    return index;
+static kq_hopper_launch *find_launch(kq_hopper_plan *plan, const kq_format *format, bool paired, bool gated) {
+    kq_hopper_launch *launch = plan->launches;
+    while (launch < plan->launches + plan->count &&
+           (launch->format != format || launch->paired != paired || launch->gated != gated))
+        launch++;
+    return launch;
 }
 
-static void add(kq_hopper_plan *plan, const kq_weight *weight, const kq_product *product, kq_hopper_ending ending) {
-    const int index = find_launch(plan, weight->format, ending == KQ_END_GATE);
-    plan->count = KQ_MAX(plan->count, index + 1);
-    plan->launches[index].format = weight->format;
-    plan->launches[index].gated = ending == KQ_END_GATE;
-    kq_hopper_args *args = &plan->launches[index].args;
-    args->products[args->product_count++] = (kq_hopper_product){weight->data,
+static void add(kq_hopper_plan *plan, const kq_product *product, const kq_weight *weight, const kq_weight *gate,
+                kq_hopper_ending ending) {
+    kq_hopper_launch *launch = find_launch(plan, weight->format, gate, ending == KQ_END_GATE);
+    if (launch == plan->launches + plan->count)
+        plan->launches[plan->count++] = (kq_hopper_launch){weight->format, gate, ending == KQ_END_GATE};
+    kq_hopper_work *work = &launch->args.work;
+    kq_add_codebook(&work->codebooks, weight);
+    work->steps = weight->columns / KQ_STEP;
+    work->products[work->product_count++] = (kq_hopper_product){{weight->data, gate ? gate->data : NULL},
                                                                 kq_gpu_matrix_of(weight).expert_bytes,
                                                                 kq_vector_data(product->bias),
                                                                 kq_gpu_rows_of(product->output),
                                                                 weight->rows,
-                                                                args->panels,
-                                                                (int)ending};
-    args->panels += KQ_DIVIDE_UP(weight->rows, KQ_PANEL_TILES * KQ_TILE_ROWS);
+                                                                .ending = (int)ending};
 }
 
-/* Up to 32 tokens, splitting the columns is faster unless the panels come near to filling the GPU. A narrow format has
- * eight times the terms to pass through shared memory there, and one of levels twice the work, so they gain
- * here even at a few tokens. */
-static bool is_worth_a_launch(const kq_gpu *gpu, const kq_weight *weight, int tokens) {
-    if (tokens > KQ_FEW_TOKENS) return weight->rows >= LEAST_ROWS;
-    if (tokens <= KQ_TOKEN_GROUP && weight->format->family == KQ_FAMILY_WIDE && !kq_gpu_looks_up(weight->format))
-        return false;
-    return weight->rows >= gpu->multiprocessors * (tokens > 16 ? 32 : 64);
-}
-
-bool kq_hopper_take(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_product *product, kq_gpu_routing *routing) {
-    const kq_weight *weight = product->weight, *gate = product->gate;
-    const bool paired = weight->rows % 2 == 0 && product->output->stride % 2 == 0 &&
-                        product->output->stride <= UINT32_MAX && (uintptr_t)product->output->data % 8 == 0;
-    if (!paired || weight->columns % KQ_STEP || weight->format->family == KQ_FAMILY_FLOAT) return false;
-    if (gate && (product->add || gate->format->family == KQ_FAMILY_FLOAT)) return false;
-    const bool joins_others = find_launch(plan, weight->format, gate) < plan->count;
-    if (!routing->ids && !joins_others && !is_worth_a_launch(gpu, weight, routing->rows)) return false;
-    if (routing->ids) routing->job_rows = routed_width(routing->rows, routing->experts);
-    if (gate) add(plan, gate, product, KQ_END_STORE);
-    add(plan, weight, product, gate ? KQ_END_GATE : product->add ? KQ_END_ADD : KQ_END_STORE);
+/* With a few tokens a launch is much of an op's time, and the split kernel takes all of its formats in one. */
+bool kq_hopper_suits(const kq_matmul_op *op, int tokens) {
+    if (op->expert_ids || tokens > KQ_TOKEN_GROUP) return true;
+    const kq_format *first = op->products->weight->format;
+    for (const kq_product *product = op->products; product < op->products + op->product_count; product++)
+        if (product->weight->format != first || (product->gate && product->gate->format != first))
+            return first->family == KQ_FAMILY_NARROW;
     return true;
 }
 
-static int64_t count_patches(const kq_hopper_args *args, int tokens) {
-    kq_gpu_routing routing = args->routing;
-    routing.job_rows = tokens;
-    return (int64_t)args->panels * kq_gpu_most_jobs(&routing);
+bool kq_hopper_take(kq_hopper_plan *plan, const kq_product *product, kq_gpu_routing *routing) {
+    const kq_weight *weight = product->weight, *gate = product->gate;
+    const bool in_pairs = weight->rows % 2 == 0 && product->output->stride % 2 == 0 &&
+                          product->output->stride <= UINT32_MAX && (uintptr_t)product->output->data % 8 == 0;
+    if (!in_pairs || weight->columns % KQ_STEP || weight->format->family == KQ_FAMILY_FLOAT) return false;
+    if (gate && (product->add || gate->format->family == KQ_FAMILY_FLOAT)) return false;
+    const bool paired = gate && gate->format == weight->format;
+    const bool joins_others = find_launch(plan, weight->format, paired, gate && !paired) < plan->launches + plan->count;
+    if (!routing->ids && !joins_others && weight->rows < LEAST_ROWS) return false;
+    if (routing->ids) routing->job_rows = routed_width(routing->rows, routing->experts);
+    if (gate && !paired) add(plan, product, gate, NULL, KQ_END_STORE);
+    add(plan, product, weight, paired ? gate : NULL,
+        gate && !paired ? KQ_END_GATE
+        : product->add  ? KQ_END_ADD
+                        : KQ_END_STORE);
+    return true;
 }
 
-/* Narrower patches keep more multiprocessors busy, but decode the weights more often. The costs are of one step. */
-static int choose_width(const kq_gpu *gpu, const kq_format *format, const kq_hopper_args *args) {
-    static const int wide_cost[KQ_HOPPER_WIDTHS] = {50, 72, 79, 119},
-                     narrow_cost[KQ_HOPPER_WIDTHS] = {50, 80, 120, 210};
-    int best = 0;
+void kq_cut_patches(kq_hopper_work *work, int panel_tiles, int job_rows) {
+    work->panel_tiles = panel_tiles;
+    work->routing.job_rows = job_rows;
+    work->most_jobs = kq_gpu_most_jobs(&work->routing);
+    work->streams = work->routing.rows <= (int64_t)job_rows * work->routing.experts;
+    work->panels = 0;
+    for (kq_hopper_product *product = work->products; product < work->products + work->product_count; product++)
+        product->first_panel = work->panels, work->panels += KQ_DIVIDE_UP(product->rows, panel_tiles * KQ_TILE_ROWS);
+}
+
+static int sheet_tokens(kq_hopper_kind kind) { return kind == KQ_HOPPER_64 ? 64 : 128; }
+
+/* Narrower patches keep more multiprocessors busy, but decode the weights more often. */
+static int64_t sheet_nanoseconds(const kq_gpu *gpu, const kq_hopper_launch *launch, kq_hopper_kind kind) {
+    enum { STARTING = 4000 };
+    static const int wide_step[] = {[KQ_HOPPER_64] = 1450, [KQ_HOPPER_128] = 2180},
+                     narrow_step[] = {[KQ_HOPPER_64] = 2200, [KQ_HOPPER_128] = 3850};
+    kq_hopper_work work = launch->args.work;
+    kq_cut_patches(&work, KQ_PANEL_TILES, sheet_tokens(kind));
+    const int64_t patches = KQ_MAX((int64_t)work.panels * work.most_jobs, gpu->multiprocessors);
+    const int step = (launch->format->family == KQ_FAMILY_WIDE ? wide_step : narrow_step)[kind];
+    return (STARTING + patches * work.steps * step / gpu->multiprocessors) << launch->paired;
+}
+
+static void choose_kernel(const kq_gpu *gpu, kq_hopper_launch *launch) {
+    const kq_gpu_routing routing = launch->args.work.routing;
+    kq_relay_args relay;
     int64_t least = INT64_MAX;
-    for (int width = 0; width < KQ_HOPPER_WIDTHS; width++) {
-        if (args->routing.ids && 16 << width == args->routing.job_rows) return width;
-        const int64_t patches = count_patches(args, 16 << width);
-        const int64_t cost =
-            (format->family == KQ_FAMILY_WIDE ? wide_cost : narrow_cost)[width] * KQ_MAX(patches, gpu->multiprocessors);
-        if (cost < least) least = cost, best = width;
+    launch->kind = KQ_RELAY;
+    if (routing.ids ? routing.job_rows <= KQ_RELAY_TOKENS : routing.rows <= MOST_RELAYED)
+        least = kq_plan_relay(gpu, launch->format, &launch->args.work, &relay);
+    for (kq_hopper_kind kind = KQ_HOPPER_64; kind <= KQ_HOPPER_128; kind++) {
+        if (routing.ids ? routing.job_rows != sheet_tokens(kind) : routing.rows <= KQ_RELAY_TOKENS) continue;
+        const int64_t cost = sheet_nanoseconds(gpu, launch, kind);
+        if (cost < least) least = cost, launch->kind = kind;
     }
-    return best;
+    if (launch->kind == KQ_RELAY) launch->args = relay;
+    else kq_cut_patches(&launch->args.work, KQ_PANEL_TILES, sheet_tokens(launch->kind));
 }
 
-int kq_hopper_shape(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_gpu_routing *routing) {
-    int forms = 0;
-    for (int i = 0; i < plan->count; i++) {
-        const kq_format *format = plan->launches[i].format;
-        kq_hopper_args *args = &plan->launches[i].args;
-        args->routing = *routing;
-        plan->launches[i].width = choose_width(gpu, format, args);
-        args->routing.job_rows = 16 << plan->launches[i].width;
-        if (kq_takes_records(format, args->routing.job_rows)) forms |= KQ_RECORD_FORM(format->family);
-        else forms |= KQ_SHEET_FORM(format->family) | (routing->ids ? KQ_PLACED_FORM : 0);
+void kq_hopper_shape(const kq_gpu *gpu, kq_hopper_plan *plan, kq_quantize_args *quantize) {
+    for (kq_hopper_launch *launch = plan->launches; launch < plan->launches + plan->count; launch++) {
+        kq_hopper_work *work = &launch->args.work;
+        work->routing = quantize->routing;
+        work->codebooks.all = gpu->codebooks;
+        choose_kernel(gpu, launch);
+        const kq_family family = launch->format->family;
+        work->input = (launch->kind == KQ_RELAY ? quantize->records : quantize->sheets)[family];
+        if (launch->kind == KQ_RELAY) {
+            quantize->forms |= KQ_RECORD_FORM(family);
+            continue;
+        }
+        quantize->forms |= KQ_SHEET_FORM(family) | (work->routing.ids ? KQ_PLACED_FORM : 0);
+        launch->flags = quantize->zeros + quantize->zero_count;
+        quantize->zero_count += kq_hopper_flag_count(gpu) << launch->paired;
     }
-    return forms;
 }
 
-kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_quantize_args *quantized,
-                           float *handover) {
-    const kq_gpu *gpu = queue->gpu;
+/* A block's list has room for so many whole patches, the parts of three more, and its end. */
+static int count_blocks(const kq_gpu *gpu, const kq_hopper_work *work) {
+    const int64_t patches = (int64_t)work->panels * work->most_jobs, each = gpu->multiprocessors;
+    return (int)KQ_MIN(patches, each * KQ_DIVIDE_UP(patches, each * (KQ_MAX_PIECES - 4)));
+}
+
+static kq_gpu_kernel kernel_of(const kq_hopper_launch *launch) {
+    return KQ_KERNEL_hopper_matmul + KQ_HOPPER_KINDS * kq_gpu_format_index(launch->format) + launch->kind;
+}
+
+static kq_status launch_sheets(kq_gpu_queue *queue, const kq_hopper_launch *launch, kq_hopper_args *args) {
+    kq_hopper_work *work = &args->work;
+    const int blocks = count_blocks(queue->gpu, work);
+    const kq_gpu_prefetch small = {work->products->data[0], (int)KQ_MIN(work->products->expert_bytes, SMALL_BYTES)};
+    if (!work->routing.ids) kq_divide_prefetch((kq_gpu_prefetch[2]){small}, blocks, args->own_weights);
+    return kq_gpu_launch(queue, kernel_of(launch), blocks, KQ_HOPPER_THREADS, KQ_HOPPER_SHARED, args);
+}
+
+static kq_status launch_passes(kq_gpu_queue *queue, const kq_hopper_launch *launch, float *handover) {
+    kq_hopper_args args = {launch->args.work, .handover = handover, .flags = launch->flags}, gates = args;
+    if (launch->paired) {
+        for (int i = 0; i < args.work.product_count; i++) {
+            gates.work.products[i].data[0] = args.work.products[i].data[1];
+            args.work.products[i].ending = KQ_END_GATE;
+        }
+        gates.flags += kq_hopper_flag_count(queue->gpu);
+        KQ_TRY(launch_sheets(queue, launch, &gates));
+    }
+    return launch_sheets(queue, launch, &args);
+}
+
+static kq_status launch_relay(kq_gpu_queue *queue, const kq_hopper_launch *launch) {
+    const kq_relay_args *args = &launch->args;
+    return kq_gpu_launch(queue, kernel_of(launch), count_blocks(queue->gpu, &args->work), KQ_RELAY_THREADS,
+                         args->stages_at + args->stages * args->stage_bytes, args);
+}
+
+kq_status kq_hopper_launch_all(kq_gpu_queue *queue, const kq_hopper_plan *plan, float *handover) {
     for (int i = 0; i < 2 * plan->count; i++) {
-        const int index = i % plan->count;
-        if (plan->launches[index].gated != (i >= plan->count)) continue;
-        const kq_format *format = plan->launches[index].format;
-        kq_hopper_args *args = &plan->launches[index].args;
-        args->steps = quantized->input.steps;
-        const int tokens = args->routing.job_rows;
-        args->input = (kq_takes_records(format, tokens) ? quantized->records : quantized->sheets)[format->family];
-        args->codebooks = gpu->codebooks;
-        args->handover = handover;
-        args->flags = quantized->zeros + (size_t)index * kq_hopper_flag_count(gpu);
-
-        const int kernel =
-            KQ_KERNEL_hopper_matmul + KQ_HOPPER_WIDTHS * kq_gpu_format_index(format) + plan->launches[index].width;
-        const int64_t patches = count_patches(args, tokens);
-        const bool shares = KQ_HOPPER_BLOCKS(tokens) == 2 && patches >= 2 * (int64_t)gpu->multiprocessors;
-        const int blocks = (int)KQ_MIN(patches, gpu->multiprocessors << shares);
-        const int shared_bytes = shares ? KQ_HOPPER_BLOCK_SHARED(tokens) : KQ_HOPPER_SHARED;
-        args->stages = KQ_MIN(kq_stages_within(format, tokens, shared_bytes), ENOUGH_STAGES + shares);
-        args->streams = args->routing.rows <= (int64_t)tokens * args->routing.experts;
-        args->cuts = args->routing.ids || patches % blocks;
-        const kq_gpu_prefetch small = {args->products->data, (int)KQ_MIN(args->products->expert_bytes, SMALL_BYTES)};
-        if (!args->routing.ids) kq_divide_prefetch((kq_gpu_prefetch[2]){small}, blocks, args->own_weights);
-        KQ_TRY(kq_gpu_launch(queue, (kq_gpu_kernel)kernel, blocks, KQ_HOPPER_THREADS, shared_bytes, args));
+        const kq_hopper_launch *launch = &plan->launches[i % plan->count];
+        if (launch->gated != (i >= plan->count)) continue;
+        KQ_TRY(launch->kind == KQ_RELAY ? launch_relay(queue, launch) : launch_passes(queue, launch, handover));
     }
     return KQ_OK;
 }

@@ -48,8 +48,8 @@ enum {
 KQ_INLINE int kq_record_bytes(int family) { return family == KQ_FAMILY_FLOAT ? 4 * KQ_STEP : 320; }
 
 /* A sheet is one step of 128 activation rows, as Hopper's tensor cores read them from shared memory. It has a bundle
- * for each 8 rows: 16 core matrices of codes, then, if wide, two of sums as f16, and if narrow, the groups' d. The
- * margin after the bundles has the wide d or the narrow sums. */
+ * for each 8 rows, with 32 bytes of each row at a time: eight times codes, and then, if wide, the sums as f16. If
+ * narrow, the groups' d are in that place. The margin after the bundles has the wide d or the narrow sums. */
 enum {
     KQ_SHEET_ROWS = 128,
     KQ_BUNDLE_ROWS = 8,

@@ -6,7 +6,7 @@
 /* Of the next op's weights: about what memory delivers between two kernels. More only delays the kernel that asks. */
 enum { PREFETCHED_BYTES = 6 << 20 };
 
-enum { MANY_ROWS_WARPS = 10, SORTING_WARPS = 8, SORTED_BY_A_WARP = 256 };
+enum { MANY_ROWS_WARPS = 10, SORTING_WARPS = 8, SORTED_BY_A_BLOCK = 1024, MOST_SORTERS = 32 };
 
 #define CODEC(name) &kq_##name,
 static const kq_codec *const codecs[] = {KQ_FORMATS(CODEC)};
@@ -17,8 +17,6 @@ int kq_gpu_format_index(const kq_format *format) {
     while (codecs[index]->format.type.id != format->type.id) index++;
     return index;
 }
-
-bool kq_gpu_looks_up(const kq_format *quantized) { return codecs[kq_gpu_format_index(quantized)]->looks_up; }
 
 kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight) {
     if (!weight) return (kq_gpu_matrix){.format = KQ_GPU_NO_FORMAT};
@@ -133,15 +131,15 @@ void kq_find_upcoming(const kq_gpu_queue *queue, const kq_op *op, kq_gpu_prefetc
 /* Few rows want the least delay, so a warp for each step; many want many small blocks. */
 static kq_status launch_quantize(kq_gpu_queue *queue, kq_quantize_args *args) {
     const kq_gpu_input *input = &args->input;
-    if (args->sorts && args->routing.places) { /* the rows' places must be known first */
-        KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_quantize, 1, KQ_QUANTIZE_THREADS, 0, args));
-        args->sorts = false;
+    if (args->sorters && args->routing.places) { /* the rows' places must be known first */
+        KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_quantize, args->sorters, KQ_QUANTIZE_THREADS, 0, args));
+        args->sorters = 0;
     }
     int warps = KQ_MIN(input->steps, KQ_QUANTIZE_THREADS / KQ_WARP);
     if (input->rows * input->steps > queue->gpu->multiprocessors * KQ_WARP)
         warps = KQ_MIN(KQ_DIVIDE_UP(input->steps, input->norm ? 2 : 4), MANY_ROWS_WARPS);
-    if (args->sorts) warps = KQ_MAX(warps, KQ_MAX(SORTING_WARPS, KQ_MIN(args->routing.rows / SORTED_BY_A_WARP, 16)));
-    return kq_gpu_launch(queue, KQ_KERNEL_quantize, 1 + input->rows, warps * KQ_WARP, 0, args);
+    if (args->sorters) warps = KQ_MAX(warps, SORTING_WARPS);
+    return kq_gpu_launch(queue, KQ_KERNEL_quantize, KQ_MAX(args->sorters, 1) + input->rows, warps * KQ_WARP, 0, args);
 }
 
 static int record_forms(const kq_matmul_args *args) {
@@ -174,19 +172,23 @@ static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
     kq_matmul_args args = {.input = quantize.input, .routing = quantize.routing, .codebooks = {gpu->codebooks}};
     memcpy(args.records, quantize.records, sizeof args.records);
     kq_hopper_plan plan = {0};
+    const bool for_hopper = handover && kq_hopper_suits(op, tokens);
     for (const kq_product *product = op->products; product < op->products + op->product_count; product++)
-        if (!handover || !kq_hopper_take(gpu, &plan, product, &quantize.routing)) kq_gpu_add_product(&args, product);
+        if (!for_hopper || !kq_hopper_take(&plan, product, &quantize.routing)) kq_gpu_add_product(&args, product);
 
     if (!plan.count) kq_find_upcoming(queue, whole, args.upcoming);
     const kq_gpu_kernel kernel = args.product_count ? kq_gpu_choose_batch_kernel(gpu, &args) : KQ_KERNEL_COUNT;
     if (!plan.count) quantize.routing = args.routing;
-    quantize.zero_count = plan.count * kq_hopper_flag_count(gpu);
-    quantize.forms = record_forms(&args) | kq_hopper_shape(gpu, &plan, &quantize.routing);
+    quantize.forms = record_forms(&args);
+    kq_hopper_shape(gpu, &plan, &quantize);
     if (!(quantize.forms & KQ_PLACED_FORM)) quantize.routing.places = NULL;
-    quantize.sorts = needs_sorting(queue, whole, &quantize.routing);
+    if (needs_sorting(queue, whole, &quantize.routing))
+        quantize.sorters = !kq_counts_in_shared(&quantize.routing)
+                               ? 1
+                               : KQ_MIN(KQ_DIVIDE_UP(quantize.routing.rows, SORTED_BY_A_BLOCK), MOST_SORTERS);
     KQ_TRY(launch_quantize(queue, &quantize));
     if (args.product_count) KQ_TRY(kq_gpu_launch_batch(queue, kernel, &args));
-    return kq_hopper_launch(queue, &plan, &quantize, handover);
+    return kq_hopper_launch_all(queue, &plan, handover);
 }
 
 const kq_gpu_op kq_gpu_matmul = {launch_matmul, workspace_bytes};

@@ -59,21 +59,23 @@ typedef struct {
 
 enum { KQ_PACK_THREADS = 256, KQ_QUANTIZE_THREADS = 1024, KQ_SHARED_COUNTERS = 1280, KQ_MAX_STEPS = 1024 };
 
+/* Otherwise the counters are in the workspace, and one block sorts all rows. */
+KQ_INLINE bool kq_counts_in_shared(const kq_gpu_routing *routing) { return 2 * routing->experts < KQ_SHARED_COUNTERS; }
+
 /* Sets of the forms that an input is wanted in. With KQ_PLACED_FORM a row stands in the sheets at each of its places.
  */
 #define KQ_RECORD_FORM(family) (1 << (family))
 #define KQ_SHEET_FORM(family) (8 << (family))
 enum { KQ_PLACED_FORM = 64 };
 
-/* The first block sorts the routing and clears `zeros`. Each of the others takes an input row. */
+/* The first blocks sort the routing, and the very first clears `zeros`. Each of the others takes an input row. */
 typedef struct {
     kq_gpu_input input;
     int32_t forms;
     uint8_t *records[KQ_FAMILIES], *sheets[KQ_FAMILIES];
     kq_gpu_routing routing;
     int32_t *zeros;
-    int32_t zero_count;
-    bool sorts;
+    int32_t zero_count, sorters;
 } kq_quantize_args;
 
 typedef struct {
@@ -164,6 +166,7 @@ typedef struct {
     int32_t tile_reciprocal; /* 2^16 / round_tiles, rounded up */
     int32_t most_jobs;
     int32_t warp_units; /* sweep */
+    bool lone_row;      /* floats: whether the last product is one row, and has no unit */
 } kq_matmul_args;
 
 enum {
@@ -178,68 +181,3 @@ enum {
 #define KQ_FLOAT_TEAM_SHARED(side) (KQ_FLOAT_SHARED(side) + (side) * (side) * (int)sizeof(float))
 #define KQ_FLOAT_THREADS(side) ((side) * (side) / 16)
 #define KQ_FLOAT_SHARED(side) ((side) * (2 * KQ_SLAB + 4) * (int)sizeof(float))
-
-typedef enum { KQ_END_STORE, KQ_END_ADD, KQ_END_GATE } kq_hopper_ending; /* GATE: silu(output) * result */
-
-typedef struct {
-    const uint8_t *data;
-    size_t expert_bytes;
-    const float *bias;
-    kq_gpu_rows output;
-    int32_t rows, first_panel, ending;
-} kq_hopper_product;
-
-enum {
-    KQ_PANEL_TILES = 8, /* a block multiplies a panel of 128 rows */
-    KQ_HOPPER_CONSUMERS = KQ_PANEL_TILES * KQ_WARP,
-    KQ_HOPPER_PRODUCERS = 4, /* warps */
-    KQ_HOPPER_THREADS = KQ_HOPPER_CONSUMERS + KQ_HOPPER_PRODUCERS * KQ_WARP,
-    KQ_HOPPER_SHARED = 227 * 1024,
-};
-
-/* With up to 32 tokens a block is bound by the delays in decoding, and two share a multiprocessor. */
-enum { KQ_FEW_TOKENS = 32, KQ_MAX_STAGES = 8, KQ_STAGE_BARRIER_BYTES = 256 };
-#define KQ_HOPPER_BLOCKS(n) ((n) <= KQ_FEW_TOKENS ? 2 : 1)
-#define KQ_HOPPER_BLOCK_SHARED(n) ((KQ_HOPPER_SHARED + 1024) / KQ_HOPPER_BLOCKS(n) - 1024)
-#define KQ_HANDOVER_FLOATS(n) (KQ_PANEL_TILES * KQ_TILE_ROWS * (n))
-
-/* A stage is one step of a patch: its tokens, as records or as a sheet's bundles and margin, and then its weights. */
-enum { KQ_PADDED_RECORD = 336 }; /* puts the same word of eight records in eight banks */
-
-KQ_INLINE bool kq_takes_records(const kq_format *format, int n) {
-    return format->family == KQ_FAMILY_WIDE && n <= KQ_FEW_TOKENS;
-}
-
-KQ_INLINE int kq_margin_at(int n) { return n / KQ_BUNDLE_ROWS * KQ_BUNDLE_BYTES; }
-
-KQ_INLINE int kq_margin_bytes(const kq_format *format, int n) {
-    return format->family == KQ_FAMILY_WIDE ? 4 * n : format->has_min ? 32 * n : 0;
-}
-
-KQ_INLINE int kq_weights_at(const kq_format *format, int n) {
-    return kq_takes_records(format, n) ? n * KQ_PADDED_RECORD : kq_margin_at(n) + kq_margin_bytes(format, n);
-}
-
-KQ_INLINE int kq_stage_bytes(const kq_format *format, int n) {
-    return kq_weights_at(format, n) + KQ_PANEL_TILES * kq_tile_bytes(format, KQ_STEP);
-}
-
-KQ_INLINE int kq_stages_at(const kq_format *format) { return KQ_STAGE_BARRIER_BYTES + 4 * format->codebook_entries; }
-
-KQ_INLINE int kq_stages_within(const kq_format *format, int n, int shared_bytes) {
-    return KQ_MIN((shared_bytes - kq_stages_at(format)) / kq_stage_bytes(format, n), KQ_MAX_STAGES);
-}
-
-/* Products of one format. */
-typedef struct {
-    kq_hopper_product products[KQ_GPU_PRODUCTS];
-    int32_t product_count, panels, steps, stages;
-    kq_gpu_routing routing; /* a job is a patch's tokens */
-    const uint8_t *input;   /* records or sheets */
-    const uint32_t *codebooks;
-    kq_gpu_prefetch own_weights[2];
-    bool streams;    /* whether most weights are read only once */
-    bool cuts;       /* whether the patches may not come out even */
-    float *handover; /* KQ_HANDOVER_FLOATS for each block */
-    int32_t *flags;  /* zeroed: a ticket, then one for each consumer warp of each block */
-} kq_hopper_args;

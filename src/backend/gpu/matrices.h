@@ -1,11 +1,10 @@
 /* The host's side of a product: the kernels that matmul.c chooses among. */
 #pragma once
 
-#include "backend/gpu/matmul_args.h"
+#include "backend/gpu/hopper_args.h"
 #include "backend/gpu/queue.h"
 
 int kq_gpu_format_index(const kq_format *format);
-bool kq_gpu_looks_up(const kq_format *quantized);
 kq_gpu_matrix kq_gpu_matrix_of(const kq_weight *weight);
 kq_gpu_input kq_gpu_input_of(const kq_matmul_op *op, int tokens);
 /* With the rows as they come. */
@@ -80,28 +79,40 @@ static inline int kq_gpu_most_jobs(const kq_gpu_routing *routing) {
 
 enum { KQ_HOPPER_LAUNCHES = 2 * KQ_MAX_PRODUCTS };
 
+/* Products of one format that end alike. */
+typedef struct {
+    const kq_format *format;
+    bool paired; /* they have gates of that format */
+    bool gated;  /* they read what an earlier launch wrote */
+    kq_hopper_kind kind;
+    kq_relay_args args; /* the other kinds take only its work */
+    int32_t *flags;
+} kq_hopper_launch;
+
 typedef struct {
     int count;
-    struct {
-        const kq_format *format;
-        bool gated; /* it reads what an earlier launch wrote */
-        int width;  /* of KQ_HOPPER_WIDTHS */
-        kq_hopper_args args;
-    } launches[KQ_HOPPER_LAUNCHES];
+    kq_hopper_launch launches[KQ_HOPPER_LAUNCHES];
 } kq_hopper_plan;
 
-static inline int kq_hopper_flag_count(const kq_gpu *gpu) { return 1 + 2 * gpu->multiprocessors * KQ_PANEL_TILES; }
+static inline int kq_hopper_flag_count(const kq_gpu *gpu) { return gpu->multiprocessors * KQ_PANEL_TILES; }
 
 /* The sheets of a step that this many output rows could take, or any fewer; 0 if they are for the other kernels.
  * `experts` is 0 for a plain product. */
 size_t kq_hopper_sheets(const kq_gpu *gpu, int rows, int experts);
 
+bool kq_hopper_suits(const kq_matmul_op *op, int tokens);
+
 /* Adds a product to the plan, unless it is one for the other kernels. For a routed one it sets the rows of a job. */
-bool kq_hopper_take(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_product *product, kq_gpu_routing *routing);
+bool kq_hopper_take(kq_hopper_plan *plan, const kq_product *product, kq_gpu_routing *routing);
 
-/* Chooses each launch's width. Returns the forms that they want the input in. */
-int kq_hopper_shape(const kq_gpu *gpu, kq_hopper_plan *plan, const kq_gpu_routing *routing);
+/* Chooses each launch's kernel, and adds to `quantize` the forms and the zeroed flags that it wants. */
+void kq_hopper_shape(const kq_gpu *gpu, kq_hopper_plan *plan, kq_quantize_args *quantize);
 
-/* `quantized` made those forms, and cleared kq_hopper_flag_count flags for each launch. */
-kq_status kq_hopper_launch(kq_gpu_queue *queue, kq_hopper_plan *plan, const kq_quantize_args *quantized,
-                           float *handover);
+kq_status kq_hopper_launch_all(kq_gpu_queue *queue, const kq_hopper_plan *plan, float *handover);
+
+void kq_cut_patches(kq_hopper_work *work, int panel_tiles, int job_rows);
+
+/* ---- relay.c ---- */
+
+/* Returns about how many nanoseconds the best plan will take. */
+int64_t kq_plan_relay(const kq_gpu *gpu, const kq_format *format, const kq_hopper_work *work, kq_relay_args *best);

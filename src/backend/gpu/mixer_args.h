@@ -45,13 +45,14 @@ typedef struct {
 
     /* The workspace, by [kv_head][token][query head]. A query is its high bytes and then its low bytes. */
     uint8_t *queries;
+    uint8_t *values; /* [token][kv_head][plane][channel], if they are appended by a kernel of their own */
     float *logit_units;
     kq_attention_part *parts;
     float *part_values;
     int32_t part_spans; /* the work is split into parts of this many spans: 1, a group's, or 0 for no split */
     int32_t row_parts;  /* room for each row */
     int32_t row_tiles;  /* of all runs, for one KV head */
-    int32_t *flags;     /* for Hopper: a ticket, then the groups merged so far by each warp of a row tile */
+    int32_t *flags;     /* for Hopper: the groups merged so far by each warp of a row tile */
     int32_t flag_count;
     int32_t planes; /* of the cache */
 } kq_attention_args;
@@ -62,9 +63,9 @@ enum {
     KQ_DELTA_MAX_SIZE = 128,
     KQ_DELTA_GAINS = KQ_DELTA_MAX_SIZE / KQ_DELTA_PART_ROWS,
     KQ_DELTA_THREADS = 256,
-    KQ_DELTA_CHUNK = 16, /* tokens */
+    KQ_DELTA_WARP_TOKENS = 8, /* the most that a warp convolves */
+    KQ_DELTA_CHUNK = 16,      /* tokens */
     KQ_DELTA_RUN_THREADS = (KQ_DELTA_PART_ROWS / KQ_DELTA_WARP_ROWS + 1) * KQ_WARP,
-
 };
 
 /* A slot is S[head][value][key], then the inputs of the last positions, [position mod 4][channel], then each head's

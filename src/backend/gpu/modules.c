@@ -5,9 +5,8 @@
 #include "base/error.h"
 
 #define KERNEL(module, name, cached) {#module, "kq_" #name, cached},
-#define HOPPER_MATMULS(format)                         \
-    KERNEL(hopper_##format, hopper_16_##format, false) \
-    KERNEL(hopper_##format, hopper_32_##format, false) \
+#define HOPPER_MATMULS(format)                    \
+    KERNEL(relay_##format, relay_##format, false) \
     KERNEL(hopper_##format, hopper_64_##format, false) KERNEL(hopper_##format, hopper_128_##format, false)
 
 static const struct {

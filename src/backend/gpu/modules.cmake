@@ -10,7 +10,8 @@ foreach(bits 8 16)
   list(APPEND hopper_modules hopper_attention_${bits}:hopper_attention:KQ_CACHE_BITS=${bits})
 endforeach()
 foreach(format ${keepquant_formats})
-  list(APPEND hopper_modules hopper_${format}:hopper_matmul:KQ_FORMAT=${format})
+  list(APPEND hopper_modules hopper_${format}:hopper_matmul:KQ_FORMAT=${format}
+       relay_${format}:relay:KQ_FORMAT=${format})
 endforeach()
 
 # Sets name, source and definitions from such an entry.

@@ -17,6 +17,7 @@
     X(floats, floats_64, false)                    \
     X(sweep, sweep, true)                          \
     X(attention_prepare, attention_prepare, false) \
+    X(attention_prepare, attention_append, false)  \
     X(attention_prepare, attention_mix, false)     \
     X(attention_8, attend_spans_8, false)          \
     X(attention_8, attend_8, true)                 \
@@ -42,13 +43,14 @@
     X(hopper_attention_16, hopper_attend_16, false) \
     X(hopper_measure, hopper_measure_products, false)
 
-enum { KQ_HOPPER_WIDTHS = 4 }; /* 16, 32, 64 and 128 tokens */
+/* Hopper has these for each quantized format. */
+typedef enum { KQ_RELAY, KQ_HOPPER_64, KQ_HOPPER_128, KQ_HOPPER_KINDS } kq_hopper_kind;
 
 #define KQ_KERNEL_ID(module, name, cached) KQ_KERNEL_##name,
 typedef enum {
     KQ_PORTABLE_KERNELS(KQ_KERNEL_ID) KQ_HOPPER_KERNELS(KQ_KERNEL_ID)
-        KQ_KERNEL_hopper_matmul, /* the first of KQ_HOPPER_WIDTHS for each quantized format */
-    KQ_KERNEL_COUNT = KQ_KERNEL_hopper_matmul + KQ_HOPPER_WIDTHS * KQ_GPU_FLOAT_FORMATS,
+        KQ_KERNEL_hopper_matmul, /* the first of the formats' */
+    KQ_KERNEL_COUNT = KQ_KERNEL_hopper_matmul + KQ_HOPPER_KINDS * KQ_GPU_FLOAT_FORMATS,
 } kq_gpu_kernel;
 
 typedef struct {

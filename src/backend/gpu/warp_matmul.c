@@ -136,11 +136,21 @@ static kq_status launch_sweep(kq_gpu_queue *queue, kq_matmul_args *args) {
                          args->ring_at + args->ring_depth * SWEEP_WARPS * args->slot_bytes, args);
 }
 
+/* As the gate of a shared expert does. */
+static bool ends_in_lone_row(const kq_matmul_args *args) {
+    const kq_gpu_product *last = &args->products[args->product_count - 1];
+    return args->product_count > 1 && last->rows == 1 && last->side[0].format == KQ_GPU_FLOAT_FORMATS + KQ_F32 &&
+           !last->side[1].data && !last->bias && !last->add && !args->routing.ids &&
+           args->input.steps * KQ_STEP_SLABS * (int)sizeof(float) <= KQ_FLOAT_SHARED(1);
+}
+
 static kq_status launch_floats(kq_gpu_queue *queue, kq_gpu_kernel kernel, kq_matmul_args *args) {
     const int side = args->routing.job_rows;
     args->units = 0;
     for (kq_gpu_product *product = args->products; product < args->products + args->product_count; product++)
         product->first_unit = args->units, args->units += KQ_DIVIDE_UP(product->rows, side);
+    args->lone_row = ends_in_lone_row(args);
+    args->units -= args->lone_row;
     const int blocks = args->units * args->most_jobs;
     const kq_gpu *gpu = queue->gpu;
     const int wanted = KQ_MAX(KQ_FLOAT_TEAMS(side) / KQ_DIVIDE_UP(blocks, gpu->multiprocessors), 1);

@@ -13,7 +13,7 @@ KQ_INLINE void kq_iq2_s_split(const uint8_t *block, size_t group, kq_split *out)
 }
 
 KQ_INLINE void kq_iq2_s_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
-    kq_iq2_codes(codebook, in->word[0], in->aux >> 8, 2, in->word[1], out->code);
+    kq_iq2_codes(codebook, in->word[0], in->aux >> 8, 2, in->word[1], out);
     out->scale[0] = kq_odd_scale(in->aux, 0, 4);
     out->scale[1] = kq_odd_scale(in->aux, 4, 4);
 }
@@ -33,6 +33,7 @@ KQ_CONSTANT kq_codec kq_iq2_s = {
                KQ_CODEBOOK(iq2_s)},
     .head_kind = KQ_HEAD_F16,
     .unit_shift = 3,
+    .levels = KQ_IQ2_LEVELS,
     .split = kq_iq2_s_split,
     .decode = kq_iq2_s_decode,
 };

@@ -20,7 +20,7 @@ KQ_INLINE void kq_iq2_xs_split(const uint8_t *block, size_t group, kq_split *out
 }
 
 KQ_INLINE void kq_iq2_xs_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
-    kq_iq2_codes(codebook, in->word[0], in->word[1] >> 28, 1, kq_complete_signs(in->word[1]), out->code);
+    kq_iq2_codes(codebook, in->word[0], in->word[1] >> 28, 1, kq_complete_signs(in->word[1]), out);
     out->scale[0] = kq_odd_scale(in->aux, 0, 4);
     out->scale[1] = kq_odd_scale(in->aux, 4, 4);
 }
@@ -40,6 +40,7 @@ KQ_CONSTANT kq_codec kq_iq2_xs = {
                KQ_CODEBOOK(iq2_xs)},
     .head_kind = KQ_HEAD_F16,
     .unit_shift = 3,
+    .levels = KQ_IQ2_LEVELS,
     .split = kq_iq2_xs_split,
     .decode = kq_iq2_xs_decode,
 };

@@ -11,7 +11,7 @@ KQ_INLINE void kq_iq2_xxs_split(const uint8_t *block, size_t group, kq_split *ou
 }
 
 KQ_INLINE void kq_iq2_xxs_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
-    kq_iq2_codes(codebook, in->word[0], kq_lane_of(0), 0, kq_complete_signs(in->word[1]), out->code);
+    kq_iq2_codes(codebook, in->word[0], kq_lane_of(0), 0, kq_complete_signs(in->word[1]), out);
     out->scale[0] = kq_odd_scale(in->word[1], 28, 4);
 }
 
@@ -29,6 +29,7 @@ KQ_CONSTANT kq_codec kq_iq2_xxs = {
                KQ_CODEBOOK(iq2_xxs)},
     .head_kind = KQ_HEAD_F16,
     .unit_shift = 3,
+    .levels = KQ_IQ2_LEVELS,
     .split = kq_iq2_xxs_split,
     .decode = kq_iq2_xxs_decode,
 };

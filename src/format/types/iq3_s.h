@@ -14,7 +14,7 @@ KQ_INLINE void kq_iq3_s_split(const uint8_t *block, size_t group, kq_split *out)
 KQ_INLINE void kq_iq3_s_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     KQ_UNROLL
     for (int i = 0; i < 8; i++)
-        out->code[i] = kq_entry(codebook, in->word[i / 4], in->aux, 1, i) ^ kq_iq3_negative(in->word[2], i) * 30;
+        out->code[i] = kq_iq3_codes(kq_entry(codebook, in->word[i / 4], in->aux, 1, i), in->word[2], i, 30, 0);
     out->scale[0] = kq_odd_scale(in->aux, 8, 4);
 }
 

@@ -14,10 +14,8 @@ KQ_INLINE void kq_iq3_xxs_split(const uint8_t *block, size_t group, kq_split *ou
 KQ_INLINE void kq_iq3_xxs_decode(const kq_packed *in, kq_codebook codebook, kq_decoded *out) {
     const kq_lane signs = kq_complete_signs(in->word[2]);
     KQ_UNROLL
-    for (int i = 0; i < 8; i++) {
-        const kq_lane negative = kq_iq3_negative(signs, i);
-        out->code[i] = (kq_entry(codebook, in->word[i / 4], kq_lane_of(0), 0, i) ^ negative * 63) + negative;
-    }
+    for (int i = 0; i < 8; i++)
+        out->code[i] = kq_iq3_codes(kq_entry(codebook, in->word[i / 4], kq_lane_of(0), 0, i), signs, i, 63, 1);
     out->scale[0] = kq_odd_scale(in->word[2], 28, 4);
 }
 

@@ -26,7 +26,7 @@ KQ_CONSTANT kq_codec kq_iq4_nl = {
                .offset = 128,
                .max_code = 241},
     .head_kind = KQ_HEAD_F16,
-    .looks_up = true,
+    .levels = KQ_IQ4_LEVELS,
     .split = kq_iq4_nl_split,
     .decode = kq_iq4_nl_decode,
 };

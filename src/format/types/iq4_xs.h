@@ -29,7 +29,7 @@ KQ_CONSTANT kq_codec kq_iq4_xs = {
                .min_scale = -32,
                .max_scale = 31},
     .head_kind = KQ_HEAD_F16,
-    .looks_up = true,
+    .levels = KQ_IQ4_LEVELS,
     .split = kq_iq4_xs_split,
     .decode = kq_iq4_xs_decode,
 };

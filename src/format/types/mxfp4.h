@@ -26,7 +26,7 @@ KQ_CONSTANT kq_codec kq_mxfp4 = {
                .offset = 12,
                .max_code = 24},
     .head_kind = KQ_HEAD_E8M0,
-    .looks_up = true,
+    .levels = KQ_FP4_LEVELS,
     .split = kq_mxfp4_split,
     .decode = kq_mxfp4_decode,
 };

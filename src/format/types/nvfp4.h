@@ -21,7 +21,7 @@ KQ_CONSTANT kq_codec kq_nvfp4 = {
                .offset = 12,
                .max_code = 24},
     .head_kind = KQ_HEAD_UE4M3,
-    .looks_up = true,
+    .levels = KQ_FP4_LEVELS,
     .split = kq_nvfp4_split,
     .decode = kq_mxfp4_decode,
 };

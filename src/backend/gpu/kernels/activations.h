@@ -137,17 +137,26 @@ KQ_INLINE void kq_store_record(uint8_t *record, const kq_quantized *step, kq_fam
 /* Where a sheet's row has its float among those of a pair of bundles: a lane reads its four at once. */
 KQ_INLINE int kq_pair_slot(int row) { return row % KQ_BUNDLE_ROWS / 2 * 4 + row / KQ_BUNDLE_ROWS % 2 * 2 + row % 2; }
 
+/* Where 16 bytes of a row lie in a sheet: 0 to 15 are its codes, and 16 and 17 its sums. */
+KQ_INLINE int kq_sheet_part_at(int row, int part) {
+    const int within = row % KQ_BUNDLE_ROWS;
+    return row / KQ_BUNDLE_ROWS * KQ_BUNDLE_BYTES + part / 2 * 256 + within * 32 + (part % 2 ^ within / 4) * 16;
+}
+
+/* Memory is slow to take half of its 32 bytes, so lanes trade words until one store has them all. */
 KQ_INLINE void kq_store_in_sheet(uint8_t *sheet, int row, const kq_quantized *step, kq_family family) {
     const int lane = kq_lane_id(), pair = row / (2 * KQ_BUNDLE_ROWS), slot = kq_pair_slot(row);
-    uint8_t *line = sheet + (row / KQ_BUNDLE_ROWS * KQ_BUNDLE_BYTES + row % KQ_BUNDLE_ROWS * 16);
     float *margin = (float *)(sheet + KQ_SHEET_MARGIN);
-    KQ_UNROLL
-    for (int i = 0; i < 2; i++)
-        ((uint32_t *)line)[kq_word_turn(family, 2 * lane + i) * 32 + kq_word_owner(family, 2 * lane + i)] =
-            step->codes[i];
+    const int odd = family == KQ_FAMILY_WIDE && lane / 8 % 2, first = 2 * (lane - 8 * odd) + odd;
+    kq_pair codes = {{step->codes[0], step->codes[1]}};
+    if (family == KQ_FAMILY_WIDE) {
+        const uint32_t traded = kq_swap(odd ? codes.word[0] : codes.word[1], 8);
+        codes.word[0] = odd ? traded : codes.word[0], codes.word[1] = odd ? codes.word[1] : traded;
+    }
+    ((kq_pair *)(sheet + kq_sheet_part_at(row, kq_word_turn(family, first))))[kq_word_owner(family, first) / 2] = codes;
     if (family == KQ_FAMILY_WIDE) {
         if (lane % 2 == 0)
-            ((uint16_t *)(line + KQ_BUNDLE_CODES))[lane / 4 % 2 * 64 + lane / 8 * 2 + lane / 2 % 2] =
+            ((uint16_t *)(sheet + kq_sheet_part_at(row, 16 + lane / 4 % 2)))[lane / 8 * 2 + lane / 2 % 2] =
                 kq_to_f16((float)step->wide_sum);
         if (lane == 0) margin[pair * 16 + slot] = step->d;
     } else if (lane % 4 == 0) {

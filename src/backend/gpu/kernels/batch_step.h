@@ -2,8 +2,7 @@
 #pragma once
 
 #include "backend/gpu/kernels/jobs.h"
-#include "backend/gpu/kernels/planes.h"
-#include "format/activation.h"
+#include "backend/gpu/kernels/wide_step.h"
 
 typedef struct {
     uint32_t first[KQ_GROUPS]; /* for each group, the first record of row g */
@@ -30,63 +29,6 @@ KQ_INLINE void kq_emit(kq_batch_work *work, bool store, int term, int group, kq_
     KQ_UNROLL
     for (int i = 0; i < 4; i++)
         if (!store) work->sums[group][i] += terms.value[i];
-}
-
-/* For the first `groups` groups. */
-KQ_INLINE void kq_wide_batch_step(const kq_codec *codec, const uint8_t *chunk, kq_codebook codebooks,
-                                  const uint8_t *records, int groups, kq_batch_work *work, bool store) {
-    const kq_format *format = &codec->format;
-    const int lane = kq_lane_id(), t = lane % 4;
-    int high_sums[KQ_GROUPS][4] = {{0}}, low_sums[KQ_GROUPS][4] = {{0}};
-    uint32_t mins[4];
-    kq_pair sums[KQ_GROUPS];
-    float d[KQ_GROUPS];
-    kq_quad codes[2][KQ_GROUPS]; /* each is loaded while the one before is multiplied */
-    KQ_UNROLL
-    for (int group = 0; group < groups; group++) {
-        const uint8_t *record = kq_record_of(records, work, KQ_FAMILY_WIDE, work->first[group]);
-        codes[0][group] = ((const kq_quad *)record)[t];
-        d[group] = *(const float *)(record + KQ_RECORD_WIDE_D);
-        if (format->has_min) sums[group] = ((const kq_pair *)(record + KQ_RECORD_SUMS))[t];
-    }
-    kq_decoded decoded[2];
-    KQ_UNROLL
-    for (int k = 0; k < 8; k++) {
-        KQ_UNROLL
-        for (int group = 0; group < groups; group++)
-            if (k % 2 == 0 && k < 6)
-                codes[(k / 2 + 1) % 2][group] =
-                    ((const kq_quad *)kq_record_of(records, work, KQ_FAMILY_WIDE, work->first[group]))[2 * k + 4 + t];
-        if (k % 4 == 0) {
-            kq_decode_wide(codec, chunk, codebooks, lane, k / 4, decoded);
-            if (format->has_min) kq_min_operands(decoded, mins + k / 2);
-        }
-        uint32_t high[4], low[4];
-        kq_split_planes(format, decoded, k % 4, high, low);
-        KQ_UNROLL
-        for (int group = 0; group < groups; group++) {
-            const uint32_t *b = &codes[k / 2 % 2][group].word[k % 2 ? 2 : 0];
-            if (kq_has_high_plane(format)) kq_mma(high_sums[group], high, kq_high_plane_signed(format), b, true);
-            kq_mma(low_sums[group], low, kq_low_plane_signed(format), b, true);
-        }
-    }
-    const kq_factors factors[2] = {kq_wide_factors(codec, chunk, lane / 4 * 2),
-                                   kq_wide_factors(codec, chunk, lane / 4 * 2 + 1)};
-    KQ_UNROLL
-    for (int group = 0; group < groups; group++) {
-        const float column_d[2] = {kq_shuffle_float(d[group], 8 * t), kq_shuffle_float(d[group], 8 * t + 4)};
-        float min_sums[4] = {0, 0, 0, 0};
-        if (format->has_min) kq_mma_whole_f16(min_sums, mins, sums[group].word);
-        kq_float_quad terms;
-        KQ_UNROLL
-        for (int i = 0; i < 4; i++) {
-            const kq_factors own = factors[i / 2];
-            const float dot = (float)kq_join_planes(format, high_sums[group][i], low_sums[group][i]);
-            terms.value[i] = format->has_min ? kq_wide_term_with_min(own.d, own.dmin, column_d[i % 2], dot, min_sums[i])
-                                             : kq_term(own.d, column_d[i % 2], dot);
-        }
-        kq_emit(work, store, 0, group, terms);
-    }
 }
 
 KQ_INLINE void kq_narrow_batch_step(const kq_codec *codec, const uint8_t *step, const kq_matmul_args *args,
@@ -193,7 +135,16 @@ KQ_INLINE void kq_float_batch_step(kq_element element, const uint8_t *tile, cons
 
 KQ_INLINE void kq_quantized_batch_step(const kq_codec *codec, const uint8_t *staged, kq_codebook codebooks,
                                        const kq_matmul_args *args, kq_batch_work *work, bool store) {
-    if (codec->format.family == KQ_FAMILY_WIDE)
-        kq_wide_batch_step(codec, staged, codebooks, args->records[KQ_FAMILY_WIDE], KQ_GROUPS, work, store);
-    else kq_narrow_batch_step(codec, staged, args, work, store);
+    if (codec->format.family == KQ_FAMILY_NARROW) {
+        kq_narrow_batch_step(codec, staged, args, work, store);
+        return;
+    }
+    const uint8_t *records[KQ_GROUPS];
+    kq_float_quad terms[KQ_GROUPS];
+    KQ_UNROLL
+    for (int group = 0; group < KQ_GROUPS; group++)
+        records[group] = kq_record_of(args->records[KQ_FAMILY_WIDE], work, KQ_FAMILY_WIDE, work->first[group]);
+    kq_wide_step(codec, staged, codebooks, records, false, KQ_GROUPS, terms);
+    KQ_UNROLL
+    for (int group = 0; group < KQ_GROUPS; group++) kq_emit(work, store, 0, group, terms[group]);
 }

@@ -192,23 +192,33 @@ KQ_INLINE void kq_yield_shared(void) {
 #define KQ_STAGES(ring_depth) true
 #endif
 
-/* A warp starts to copy a multiple of 16 bytes, perhaps none, from global to shared memory. They are `streamed` if
- * nobody else will want them from the cache. */
-KQ_INLINE void kq_copy_start(kq_barrier *barrier, void *to, const void *from, int bytes, bool streamed) {
 #if __CUDA_ARCH__ >= 900
+/* As kq_copy_start, for `count` pieces that are `stride` bytes apart. They land side by side. */
+KQ_INLINE void kq_copy_pieces_start(kq_barrier *barrier, void *to, const void *from, int bytes, int count, int stride,
+                                    bool streamed) {
     uint64_t policy;
     if (streamed) asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     else asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy));
     uint32_t elected;
     asm volatile("{.reg .pred leader; elect.sync _|leader, 0xffffffff; selp.u32 %0, 1, 0, leader;}" : "=r"(elected));
     if (!elected) return;
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(kq_shared_address(barrier)), "r"(bytes)
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(kq_shared_address(barrier)),
+                 "r"(count * bytes)
                  : "memory");
-    if (bytes)
+    KQ_NO_UNROLL
+    for (int i = 0; i < count && bytes; i++, from = (const uint8_t *)from + (unsigned)stride)
         asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%1], [%2], %3, "
                      "[%0], %4;" ::"r"(kq_shared_address(barrier)),
-                     "r"(kq_shared_address(to)), "l"(from), "r"(bytes), "l"(policy)
+                     "r"(kq_shared_address(to) + i * bytes), "l"(from), "r"(bytes), "l"(policy)
                      : "memory");
+}
+#endif
+
+/* A warp starts to copy a multiple of 16 bytes, perhaps none, from global to shared memory. They are `streamed` if
+ * nobody else will want them from the cache. */
+KQ_INLINE void kq_copy_start(kq_barrier *barrier, void *to, const void *from, int bytes, bool streamed) {
+#if __CUDA_ARCH__ >= 900
+    kq_copy_pieces_start(barrier, to, from, bytes, 1, 0, streamed);
 #elif __CUDA_ARCH__ >= 800
     for (int at = kq_thread() % KQ_WARP * 16; at < bytes; at += KQ_WARP * 16)
         asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(kq_shared_address(to) + at),

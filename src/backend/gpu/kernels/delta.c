@@ -74,53 +74,62 @@ KQ_KERNEL(kq_delta_token, kq_delta_args, 4 * KQ_DELTA_MAX_SIZE, 2) {
     else take_token(args, args->head_size);
 }
 
-/* A warp convolves one head of some tokens, and normalizes it if it is a query or key. */
-KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 1) {
+KQ_INLINE void convolve_token(const kq_delta_args *args, int head, int token, const kq_float_quad window[KQ_CONV_TAPS],
+                              const kq_float_quad taps[4]) {
+    kq_float_quad mixed;
+    KQ_UNROLL
+    for (int i = 0; i < 4; i++) {
+        const float inputs[KQ_CONV_TAPS] = {window[0].value[i], window[1].value[i], window[2].value[i],
+                                            window[3].value[i]};
+        mixed.value[i] = kq_convolve(inputs, taps[i].value);
+    }
+    if (head < 2 * args->key_heads) {
+        const float factor = kq_l2_factor(kq_sum_of_squares(mixed.value, 4), args->epsilon);
+        KQ_UNROLL
+        for (int i = 0; i < 4; i++) mixed.value[i] *= factor;
+    }
+    const int own = 4 * kq_lane_id(), value_head = head - 2 * args->key_heads;
+    float *place = value_head < 0
+                       ? kq_mixed_key(args, head, token) + own
+                       : kq_mixed_value(args, value_head, own / KQ_DELTA_PART_ROWS, token) + own % KQ_DELTA_PART_ROWS;
+    if (own < args->head_size) *(kq_float_quad *)place = mixed;
+}
+
+/* A warp convolves one head of some tokens, and normalizes it if it is a query or key. It loads all their inputs at
+ * once. Lane i knows the slot and position of input i. */
+KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 2) {
+    enum { BACK = KQ_CONV_TAPS - 1, INPUTS = BACK + KQ_DELTA_WARP_TOKENS };
     const int size = args->head_size, heads = 2 * args->key_heads + args->value_heads;
     const int item = kq_block() * kq_warps() + kq_warp_id(), head = item % heads,
-              first = item / heads * args->warp_tokens;
+              first = item / heads * args->warp_tokens, count = KQ_MIN(args->warp_tokens, args->tokens - first);
     const size_t channel = (size_t)head * size;
-    kq_float_quad taps[4], window[KQ_CONV_TAPS] = {{{0}}};
+    kq_float_quad taps[4], inputs[INPUTS];
     KQ_UNROLL
     for (int i = 0; i < 4; i++)
         taps[i] = ((const kq_float_quad *)args->filter)[channel + KQ_MIN(4 * kq_lane_id(), size - 4) + i];
+    const int own = first - BACK + kq_lane_id();
+    const kq_gpu_entry *entry = kq_step_entry(args->step, KQ_MAX(KQ_MIN(own, args->tokens - 1), 0));
+    const int slots = own < 0 ? -1 : entry->slot, positions = entry->position;
     kq_begin();
-    if (first >= args->tokens) return;
 
-    kq_float_quad next = kq_load_four(kq_row(args->qkv, (size_t)first) + channel, size);
-    for (int token = first, slot = -1; token < KQ_MIN(first + args->warp_tokens, args->tokens); token++) {
-        const kq_gpu_entry *entry = kq_step_entry(args->step, token);
-        KQ_UNROLL
-        for (int i = 0; i < KQ_CONV_TAPS - 1; i++) {
-            const int back = KQ_CONV_TAPS - 1 - i, position = entry->position - back;
-            window[i] = window[i + 1];
-            if (entry->slot == slot) continue;
-            const bool in_batch = token >= back && entry[-back].slot == entry->slot;
-            const float *source =
-                in_batch ? kq_row(args->qkv, (size_t)(token - back)) : kq_delta_history(args, entry->slot, position);
-            window[i] = kq_load_four(source + channel, position >= 0 ? size : 0);
-        }
-        slot = entry->slot;
-        window[KQ_CONV_TAPS - 1] = next;
-        if (token + 1 < args->tokens) next = kq_load_four(kq_row(args->qkv, (size_t)token + 1) + channel, size);
-
-        kq_float_quad mixed;
-        KQ_UNROLL
-        for (int i = 0; i < 4; i++) {
-            const float inputs[KQ_CONV_TAPS] = {window[0].value[i], window[1].value[i], window[2].value[i],
-                                                window[3].value[i]};
-            mixed.value[i] = kq_convolve(inputs, taps[i].value);
-        }
-        if (head < 2 * args->key_heads) {
-            const float factor = kq_l2_factor(kq_sum_of_squares(mixed.value, 4), args->epsilon);
+    KQ_UNROLL
+    for (int i = 0; i < INPUTS; i++)
+        inputs[i] =
+            kq_load_four(kq_row(args->qkv, (size_t)KQ_MAX(first - BACK + i, 0)) + channel, i - BACK < count ? size : 0);
+    KQ_UNROLL
+    for (int i = 0; i < KQ_DELTA_WARP_TOKENS; i++) {
+        if (i >= count) break;
+        const int slot = kq_shuffle_int(slots, i + BACK), position = kq_shuffle_int(positions, i + BACK);
+        const uint32_t in_run = kq_ballot(slots == slot) >> i;
+        kq_float_quad window[KQ_CONV_TAPS] = {inputs[i], inputs[i + 1], inputs[i + 2], inputs[i + 3]};
+        if (!(in_run & 1)) {
             KQ_UNROLL
-            for (int i = 0; i < 4; i++) mixed.value[i] *= factor;
+            for (int tap = 0; tap < BACK; tap++)
+                if (!(in_run >> tap & 1))
+                    window[tap] = kq_load_four(kq_delta_history(args, slot, position - BACK + tap) + channel,
+                                               position + tap >= BACK ? size : 0);
         }
-        const int own = 4 * kq_lane_id(), value_head = head - 2 * args->key_heads;
-        float *place = value_head < 0 ? kq_mixed_key(args, head, token) + own
-                                      : kq_mixed_value(args, value_head, own / KQ_DELTA_PART_ROWS, token) +
-                                            own % KQ_DELTA_PART_ROWS;
-        if (own < size) *(kq_float_quad *)place = mixed;
+        convolve_token(args, head, first + i, window, taps);
     }
 }
 

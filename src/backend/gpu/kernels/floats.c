@@ -129,9 +129,41 @@ KQ_INLINE void multiply(kq_element element, const block_work *work, const kq_gpu
     }
 }
 
+/* A row that would have squares to itself, and so another wave of blocks. A block takes every kq_blocks()-th token, and
+ * a warp a step. Each eight lanes pass a slab's sum along. */
+KQ_INLINE void take_lone_row(const kq_matmul_args *args, const kq_gpu_product *product) {
+    const kq_gpu_input *input = &args->input;
+    const int lane = kq_lane_id(), tokens = KQ_DIVIDE_UP(input->rows - kq_block(), kq_blocks());
+    float *terms = (float *)kq_shared(); /* [slab][token] */
+    for (int step = kq_warp_id(); step < input->steps; step += kq_warps()) {
+        const int slab = step * KQ_STEP_SLABS + lane / 8,
+                  piece = KQ_MIN(slab, input->slabs - 1) * SLAB_QUADS + lane % 8 * 2;
+        const kq_float_quad weights[2] = {*(const kq_float_quad *)(product->side->data + kq_piece_at(piece, 0)),
+                                          *(const kq_float_quad *)(product->side->data + kq_piece_at(piece + 1, 0))};
+        KQ_UNROLL_BY(4)
+        for (int token = 0; token < tokens; token++) {
+            const kq_float_quad *record =
+                (const kq_float_quad *)args->records[KQ_FAMILY_FLOAT] +
+                ((size_t)(kq_block() + token * kq_blocks()) * input->steps * (KQ_STEP / 4) + piece);
+            const kq_float_quad x[2] = {record[0], record[1]};
+            float term = 0;
+            KQ_UNROLL
+            for (int i = 0; i < KQ_SLAB; i++) {
+                term = kq_fma(weights[i / 4 % 2].value[i % 4], x[i / 4 % 2].value[i % 4], term);
+                if (i % 8 == 7) term = kq_shuffle_float(term, lane / 8 * 8 + i / 8);
+            }
+            if (lane % 8 == 0) terms[slab * tokens + token] = term;
+        }
+    }
+    kq_sync_block();
+    if (kq_thread() >= tokens) return;
+    float sum = 0;
+    for (int slab = 0; slab < input->slabs; slab++) sum += terms[slab * tokens + kq_thread()];
+    *kq_row(product->output, (size_t)kq_block() + (size_t)kq_thread() * kq_blocks()) = sum;
+}
+
 /* A unit here is a square's rows. */
 KQ_INLINE void take_square(const kq_matmul_args *args, int side) {
-    kq_begin();
     const int index = kq_block() / args->units, unit = kq_block() - index * args->units;
     if (index >= kq_job_count(&args->routing, args->most_jobs)) return;
     const kq_gpu_product *product = &args->products[kq_product_of(args, unit)];
@@ -165,5 +197,11 @@ KQ_INLINE void take_square(const kq_matmul_args *args, int side) {
     }
 }
 
-KQ_KERNEL(kq_floats_32, kq_matmul_args, KQ_FLOAT_TEAMS(32) * KQ_FLOAT_THREADS(32), 1) { take_square(args, 32); }
-KQ_KERNEL(kq_floats_64, kq_matmul_args, KQ_FLOAT_THREADS(64), 2) { take_square(args, 64); }
+KQ_INLINE void take_floats(const kq_matmul_args *args, int side) {
+    kq_begin();
+    take_square(args, side);
+    if (args->lone_row) take_lone_row(args, &args->products[args->product_count - 1]);
+}
+
+KQ_KERNEL(kq_floats_32, kq_matmul_args, KQ_FLOAT_TEAMS(32) * KQ_FLOAT_THREADS(32), 1) { take_floats(args, 32); }
+KQ_KERNEL(kq_floats_64, kq_matmul_args, KQ_FLOAT_THREADS(64), 2) { take_floats(args, 64); }

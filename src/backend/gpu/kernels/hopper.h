@@ -13,6 +13,11 @@ KQ_INLINE uint64_t kq_operand(uint32_t address, int stride, int k) {
            (address / 16 + (k * 2 * KQ_CORE_MATRIX_BYTES / 16 + (KQ_CORE_MATRIX_BYTES / 16 << 16)));
 }
 
+/* The same with a row's two parts of a product side by side, and swapped in rows 4 to 7. It is aligned to 256 bytes. */
+KQ_INLINE uint64_t kq_swizzled_operand(uint32_t address, int stride, int k) {
+    return (uint64_t)3 << 62 | kq_operand(address, stride, k);
+}
+
 #ifdef KQ_HOPPER_PRIMITIVES
 #include KQ_HOPPER_PRIMITIVES
 #else
@@ -103,11 +108,27 @@ KQ_INLINE void kq_arrive_after_copies(kq_barrier *barrier) {
 KQ_INLINE void kq_await_turn(int turn) { asm volatile("bar.sync %0, 256;" ::"r"(1 + turn) : "memory"); }
 KQ_INLINE void kq_give_turn(int turn) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + turn) : "memory"); }
 
-/* Of three warpgroups, one gives up its registers to the other two. One or two blocks share the multiprocessor. */
-KQ_INLINE void kq_give_registers(void) { asm volatile("setmaxnreg.dec.sync.aligned.u32 24;"); }
-KQ_INLINE void kq_take_registers(int blocks) {
-    if (blocks == 1) asm volatile("setmaxnreg.inc.sync.aligned.u32 240;");
-    else asm volatile("setmaxnreg.inc.sync.aligned.u32 104;");
+/* Warpgroups that fetch give up all but `count` of their registers, and those that multiply take them. */
+#define KQ_KEEP_REGISTERS(count) asm volatile("setmaxnreg.dec.sync.aligned.u32 " #count ";")
+#define KQ_TAKE_REGISTERS(count) asm volatile("setmaxnreg.inc.sync.aligned.u32 " #count ";")
+
+/* The value of lane t of the caller's four. */
+KQ_INLINE int kq_shuffle_in_quad(int x, int t) { return __shfl_sync(~0u, x, t, 4); }
+
+/* Lane 4g + t gets, in word i, word t of the 16 bytes of shared memory that lane 8i + g names. */
+KQ_INLINE kq_quad kq_load_across(const void *own) {
+    kq_quad quad;
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(quad.word[0]), "=r"(quad.word[1]), "=r"(quad.word[2]), "=r"(quad.word[3])
+                 : "r"(kq_shared_address(own))
+                 : "memory");
+    return quad;
+}
+
+/* Of eight constant bytes, those that the low (0) or high (1) nibbles of a stored word name. A nibble of 8 or more
+ * gives the top bit of its byte in all places. */
+KQ_INLINE uint32_t kq_select_by_nibbles(const uint32_t table[2], uint32_t nibbles, int high) {
+    return kq_select_levels(table, kq_half_word(nibbles, high));
 }
 
 /* A warp hands what it has written to global memory to a warp of another block. */
@@ -117,7 +138,8 @@ KQ_INLINE void kq_raise_flag(int32_t *flag, int value) {
     if (kq_lane_id() == 0) asm volatile("st.release.gpu.s32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
-/* The block that raises the flag must be known to have started, or this could wait for ever on a busy GPU. */
+/* Blocks start in the order of their numbers. So the flag must be a lower block's, or this could wait for ever on a
+ * busy GPU. */
 KQ_INLINE void kq_await_flag(const int32_t *flag, int value) {
     int seen;
     do asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(flag) : "memory");
@@ -126,10 +148,3 @@ KQ_INLINE void kq_await_flag(const int32_t *flag, int value) {
 }
 
 #endif
-
-/* Numbers the blocks in the order in which they start. `counter` starts at zero. It synchronizes the block. */
-KQ_INLINE int kq_take_ticket(int32_t *counter, int32_t *shared) {
-    if (kq_thread() == 0) *shared = kq_atomic_add(counter, 1);
-    kq_sync_block();
-    return kq_uniform(*shared);
-}

@@ -22,7 +22,7 @@ typedef struct {
     uint8_t slots[SLOTS][PIECE];
     float units[2][2][KQ_SPAN]; /* [span mod 2][keys', values'] */
     kq_barrier filled[SLOTS];
-    int32_t released[SLOTS], ticket;
+    int32_t released[SLOTS];
 } block_memory;
 
 typedef struct {
@@ -185,7 +185,8 @@ KQ_KERNEL(KQ_JOIN(kq_hopper_attend_, KQ_CACHE_BITS), kq_attention_args, KQ_ATTEN
     block_memory *shared = (block_memory *)kq_shared();
     if (kq_thread() < SLOTS) kq_copy_barrier_init(shared->filled + kq_thread(), 3), shared->released[kq_thread()] = 0;
     kq_await_previous();
-    const int item = kq_take_ticket(args->flags, &shared->ticket), tiles = args->row_tiles * args->kv_heads;
+    kq_sync_block();
+    const int item = kq_block(), tiles = args->row_tiles * args->kv_heads;
     const int group = item / tiles, index = tiles - 1 - item % tiles, kv_head = index % args->kv_heads,
               warp = kq_uniform(kq_warp_id());
     const kq_row_tile tile = kq_find_row_tile(args, index / args->kv_heads, ROWS);
@@ -247,7 +248,7 @@ KQ_KERNEL(KQ_JOIN(kq_hopper_attend_, KQ_CACHE_BITS), kq_attention_args, KQ_ATTEN
         }
     }
 
-    int32_t *merged = args->flags + (1 + index * WARPS + warp);
+    int32_t *merged = args->flags + (index * WARPS + warp);
     kq_await_flag(merged, group);
     KQ_UNROLL
     for (int r = 0; r < 2; r++) {

@@ -129,7 +129,7 @@ KQ_INLINE void kq_stage_codebooks(kq_gpu_codebooks codebooks, uint32_t word, uin
 /* Where the lane's copy of all the codebooks would start. */
 KQ_INLINE kq_codebook kq_staged_codebooks(kq_gpu_codebooks codebooks, const uint8_t *shared) {
     const int copies = 1 << codebooks.doublings;
-    const kq_codebook all = {(const uint32_t *)shared + ((kq_thread() & (copies - 1)) - codebooks.first * copies),
-                             4u * copies};
+    const kq_codebook all = {(const uint32_t *)shared - (ptrdiff_t)codebooks.first * copies, 4u * copies,
+                             4u * (kq_thread() & (copies - 1))};
     return all;
 }

@@ -24,7 +24,7 @@ KQ_INLINE const uint8_t *choose_row(const pack_place *place, int row) {
 
 KQ_INLINE void store_word(const kq_codec *codec, uint8_t *planes, int index, int count, int lane, uint32_t word) {
     *(uint32_t *)(planes + kq_plane_offset(4 * index, 4 * count, 16, lane)) =
-        codec->looks_up ? kq_order_nibbles(word) : word;
+        kq_looks_up(codec) ? kq_order_nibbles(word) : word;
 }
 
 KQ_INLINE void store_head(uint8_t *address, uint32_t head, int bytes) {

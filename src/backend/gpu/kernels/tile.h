@@ -79,7 +79,7 @@ KQ_INLINE void kq_decode_wide(const kq_codec *codec, const uint8_t *chunk, kq_co
                               kq_decoded decoded[2]) {
     const kq_format *format = &codec->format;
     const kq_codebook own = {codebooks.entries + (size_t)(format->codebook_first / 4 * codebooks.stride),
-                             codebooks.stride};
+                             codebooks.stride, codebooks.start};
     uint32_t words[12];
     kq_load_words(chunk + half * kq_wide_aux_at(format) / 2, lane, 2 * format->words, words);
     KQ_UNROLL
@@ -142,10 +142,34 @@ KQ_INLINE void kq_narrow_operand(const kq_format *format, const uint32_t code[4]
     for (int i = 0; i < 4; i++) a[i] = kq_group_terms(format) == 1 || i / 2 == part ? code[i] : 0;
 }
 
+KQ_INLINE int kq_block_term(const kq_format *format, int group, int half) {
+    return (group & (format->type.block_weights / KQ_GROUP - 1)) * 2 + half;
+}
+
 KQ_INLINE kq_factors kq_narrow_factors(const kq_codec *codec, const uint8_t *step, int group, int half, int row) {
     const kq_format *format = &codec->format;
     const uint32_t head = kq_load_small(step + kq_narrow_head_at(format, group, row), format->head_bytes);
-    return kq_decode_head(codec, head, (group & (format->type.block_weights / KQ_GROUP - 1)) * 2 + half);
+    return kq_decode_head(codec, head, kq_block_term(format, group, half));
+}
+
+/* The heads of a slab's rows 2g and 2g + 1 lie together. */
+typedef kq_quad kq_slab_heads;
+
+KQ_INLINE kq_slab_heads kq_load_slab_heads(const kq_format *format, const uint8_t *step, int slab, int g) {
+    const int bytes = kq_narrow_head_at(format, 0, 2) - kq_narrow_head_at(format, 0, 0);
+    const uint8_t *first = step + kq_narrow_head_at(format, 2 * slab, 2 * g);
+    if (bytes == 16) return *(const kq_quad *)first;
+    kq_pair pair = {{*(const uint32_t *)first, 0}};
+    if (bytes == 8) pair = *(const kq_pair *)first;
+    const kq_slab_heads heads = {{pair.word[0], pair.word[1]}};
+    return heads;
+}
+
+/* kq_narrow_factors for constant arguments. `row` is 0 or 1. */
+KQ_INLINE kq_factors kq_slab_factors(const kq_codec *codec, const kq_slab_heads *heads, int group, int half, int row) {
+    const kq_format *format = &codec->format;
+    const int at = kq_narrow_head_at(format, group % 2, row) - kq_narrow_head_at(format, 0, 0);
+    return kq_decode_head(codec, heads->word[at / 4] >> at % 4 * 8, kq_block_term(format, group, half));
 }
 
 /* ---- Float chunks ---- */
