@@ -1,14 +1,9 @@
 /* The AMX tier's products against the reference, with its tile instructions emulated. A processor that has AMX also
  * runs the real ones, in the selftest. */
 #include "backend/cpu/cpu.h"
-#include "support/test.h"
+#include "support/selftest.h"
 
 extern const kq_tier kq_tier_emulated_amx;
-
-static void fail_on_failure(void *user, const char *check, const char *failure) {
-    (void)user;
-    if (failure) fail_msg("%s: %s", check, failure);
-}
 
 static void emulated_tiles_give_the_references_bits(void **state) {
     (void)state;

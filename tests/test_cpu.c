@@ -14,7 +14,7 @@
 #include "backend/cpu/layout.h"
 #include "support/devices.h"
 #include "support/products.h"
-#include "support/test.h"
+#include "support/selftest.h"
 
 enum { ITEMS = 100, PATIENCE_MS = 60000 };
 
@@ -154,11 +154,6 @@ static void the_callers_modes_change_nothing_and_are_kept(void **state) {
     check_same_bits(got, expected, (size_t)ROWS * TOKENS, "subnormal and rounded sums", "cpu");
     kq_device_close(device);
     free(weights), free(input), free(expected), free(got);
-}
-
-static void fail_on_failure(void *user, const char *check, const char *failure) {
-    (void)user;
-    if (failure) fail_msg("%s: %s", check, failure);
 }
 
 /* One thread never splits the positions, and many split them wherever there is room. */

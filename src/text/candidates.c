@@ -38,8 +38,12 @@ bool kq_candidates_allocate(kq_candidates *list, size_t room) {
 void kq_candidates_free(kq_candidates *list) { free(list->logits); }
 
 static void set_count(kq_candidates *list, size_t count, bool gathered) {
-    list->count = count, list->gathered = gathered;
-    for (; count % RUN; count++) list->logits[count] = -INFINITY, list->weights[count] = 0;
+    list->count = count;
+    list->gathered = gathered;
+    for (; count % RUN; count++) {
+        list->logits[count] = -INFINITY;
+        list->weights[count] = 0;
+    }
 }
 
 /* With the bounds as arguments, GCC clamps in two instructions. */
@@ -47,7 +51,8 @@ VECTORIZED void copy_row(const float *from, size_t count, float low, float high,
 #pragma omp simd
     for (size_t i = 0; i < count; i++) {
         const float logit = kq_min(kq_max(from[i], low), high);
-        to[i] = logit, peaks[i] = kq_max(logit, peaks[i]);
+        to[i] = logit;
+        peaks[i] = kq_max(logit, peaks[i]);
     }
 }
 
@@ -100,9 +105,11 @@ VECTORIZED double share_above(const kq_candidates *list, float best, float floor
         float aboves[LANES] = {0}, totals[LANES] = {0};
         for (size_t i = first; i < KQ_MIN(list->count, first + KQ_CANDIDATE_BLOCK); i += LANES) EACH_LANE(lane) {
                 const float logit = list->logits[i + lane], weight = weight_of(logit, best, 1, floor);
-                totals[lane] += weight, aboves[lane] += logit >= pivot ? weight : 0;
+                totals[lane] += weight;
+                aboves[lane] += logit >= pivot ? weight : 0;
             }
-        above += sum_lanes(aboves), total += sum_lanes(totals);
+        above += sum_lanes(aboves);
+        total += sum_lanes(totals);
     }
     return (above - weight_of(pivot, best, 1, floor)) / total;
 }
@@ -164,7 +171,10 @@ static bool narrow(const kq_candidates *list, double goal, double reach, band *w
     double weights[PIVOTS] = {0};
     tally(list, pivots, weights);
     int p = PIVOTS - 1;
-    for (; p > 0 && weights[p] < goal; p--) within->high = nextafterf(pivots[p], -INFINITY), within->above = weights[p];
+    for (; p > 0 && weights[p] < goal; p--) {
+        within->high = nextafterf(pivots[p], -INFINITY);
+        within->above = weights[p];
+    }
     within->low = pivots[p];
     return weights[p] >= goal;
 }
@@ -172,7 +182,7 @@ static bool narrow(const kq_candidates *list, double goal, double reach, band *w
 static band bounds_of(const kq_candidates *list) {
     band all = {INFINITY, -INFINITY};
     for (size_t i = 0; i < list->count; i++)
-        all.low = kq_min(list->logits[i], all.low), all.high = kq_max(list->logits[i], all.high);
+        all = (band){kq_min(list->logits[i], all.low), kq_max(list->logits[i], all.high)};
     return all;
 }
 

@@ -104,7 +104,10 @@ static size_t find_point(const kq_candidates *list, const double *sums, double p
     size_t first = 0, found = 0;
     double within = point;
     for (size_t at = 0; at < list->count && point >= 0; at += KQ_CANDIDATE_BLOCK, point -= *sums++)
-        if (*sums > 0) first = at, within = point;
+        if (*sums > 0) {
+            first = at;
+            within = point;
+        }
     for (size_t i = first; i < KQ_MIN(list->count, first + KQ_CANDIDATE_BLOCK) && within >= 0;
          within -= list->weights[i++])
         if (list->weights[i] > 0) found = i;

@@ -3,7 +3,7 @@
 
 #include "backend/cpu/kernels/dots.h"
 
-enum { SLAB_VECTORS = KQ_WIDE_BLOCK / LANES, CODE_VECTORS = SLAB_WORDS / LANES };
+enum { CODE_VECTORS = SLAB_WORDS / LANES };
 
 /* Stores `count` 32-bit elements of some vectors. */
 KQ_INLINE void store_words(void *to, const kq_lane *x, size_t count) { memcpy(to, x, count * sizeof(uint32_t)); }
@@ -56,7 +56,7 @@ KQ_INLINE kq_float_lane narrow_factors(kq_float_lane x) {
 }
 
 static void quantize_narrow(const float *x, dot_shape shape, input_slab *slab) {
-    enum { PER_GROUP = KQ_GROUP / LANES, FACTOR_VECTORS = KQ_DIVIDE_UP(SLAB_GROUPS, LANES) };
+    enum { FACTOR_VECTORS = KQ_DIVIDE_UP(SLAB_GROUPS, LANES) };
     kq_lane peaks[SLAB_GROUPS], factors[FACTOR_VECTORS];
     UNROLLED (group, SLAB_GROUPS) {
         peaks[group] = kq_lane_of(0);
