@@ -62,6 +62,7 @@ KQ_INLINE kq_lane add_scaled(kq_lane sum, kq_lane partial, kq_lane scale) {
 #else
 KQ_INLINE kq_lane add_partials(kq_lane a, kq_lane b) { return a + b; }
 KQ_INLINE kq_lane negate_partial(kq_lane x) { return -x; }
+KQ_INLINE kq_lane byte_magnitudes(kq_lane x) { return x; } /* never used: no chain is so short */
 KQ_INLINE kq_lane whole_sum(kq_lane partial) { return partial; }
 KQ_INLINE kq_lane scale_operand(kq_signed_lane scale) { return (kq_lane)scale; }
 KQ_INLINE kq_lane add_scaled(kq_lane sum, kq_lane partial, kq_lane scale) { return sum + partial * scale; }
@@ -80,10 +81,20 @@ KQ_INLINE kq_lane without_offset(kq_lane codes, int offset) {
     return (kq_lane)((bytes)codes - (uint8_t)offset);
 }
 
-KQ_INLINE kq_lane extend_chain(dot_shape shape, kq_lane partial, kq_lane codes, const uint32_t *words, size_t index) {
+/* Operands of one span of `panels` panels, each array with the panel as its last index. */
+typedef struct {
+    const kq_lane *code;
+    const kq_lane *scale;     /* a wide format's scale_operand, or the bits of a narrow one's d */
+    const kq_lane *dmin;      /* narrow */
+    const kq_lane *magnitude; /* of each code, in chains of 1 */
+} span_weights;
+
+KQ_INLINE kq_lane extend_chain(dot_shape shape, kq_lane partial, span_weights weights, size_t at, const uint32_t *words,
+                               size_t index) {
     (void)shape;
+    const kq_lane codes = weights.code[at];
 #ifdef HALF_PARTIALS
-    if (shape.chain == 1) return signed_byte_products(codes, broadcast(words + index));
+    if (shape.chain == 1) return signed_byte_products(codes, weights.magnitude[at], broadcast(words + index));
 #endif
 #ifdef INDEXED_PRODUCTS
     return add_indexed_products(partial, codes, words, index);
@@ -91,13 +102,6 @@ KQ_INLINE kq_lane extend_chain(dot_shape shape, kq_lane partial, kq_lane codes, 
     return add_byte_products(partial, codes, broadcast(words + index));
 #endif
 }
-
-/* Operands of one span of `panels` panels, each array with the panel as its last index. */
-typedef struct {
-    const kq_lane *code;
-    const kq_lane *scale; /* a wide format's scale_operand, or the bits of a narrow one's d */
-    const kq_lane *dmin;  /* narrow */
-} span_weights;
 
 /* Sums: integers within a wide block, and a narrow format's floats. */
 typedef kq_lane register_tile[MOST_TOKENS][TILE_PANELS];
@@ -142,8 +146,8 @@ KQ_INLINE void add_span(dot_shape shape, tile_size size, register_tile tile, spa
             const uint32_t *activations = input[t]->code + index * shape.span;
             if (starts) partial[t][p] = is_seeded(shape) ? broadcast(seed) : kq_lane_of(0);
             UNROLLED (i, burst)
-                partial[t][p] = extend_chain(shape, partial[t][p], weights.code[(word + i) * size.panels + p],
-                                             activations, word + i);
+                partial[t][p] =
+                    extend_chain(shape, partial[t][p], weights, (word + i) * size.panels + p, activations, word + i);
             PIN(partial[t][p]);
             if (!ends) continue;
             kq_lane *total = shape.wide ? &tile[t][p] : &dots[t][p];

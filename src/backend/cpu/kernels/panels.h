@@ -51,7 +51,7 @@ KQ_INLINE kq_lane read_aux(const kq_format *format, block_reader *reader, size_t
 
 /* A group as the dots take it. */
 typedef struct {
-    kq_lane code[GROUP_WORDS], scale[2];
+    kq_lane code[GROUP_WORDS], magnitude[GROUP_WORDS], scale[2];
     kq_lane min; /* wide: a half for each span; narrow: dmin */
 } group_operands;
 
@@ -67,6 +67,7 @@ KQ_INLINE void read_group(const kq_codec *codec, block_reader *reader, size_t gr
 
     UNROLLED (i, GROUP_WORDS)
         out->code[i] = is_centered(format) ? without_offset(decoded.code[i], format->offset) : decoded.code[i];
+    UNROLLED (i, GROUP_WORDS) out->magnitude[i] = byte_magnitudes(out->code[i]);
     out->min = decoded.min[0] | decoded.min[1] << 16;
     UNROLLED (i, GROUP_WORDS / shape.span) {
         const kq_factors factors = kq_decode_head(codec, reader->head, (int)(group * (GROUP_WORDS / shape.span) + i));
@@ -105,7 +106,8 @@ KQ_INLINE void multiply_panel(const kq_codec *codec, size_t tokens, panel weight
                 group_operands operands;
                 read_group(codec, &reader, group, &operands);
                 UNROLLED (i, spans) {
-                    const span_weights span = {operands.code + i * shape.span, operands.scale + i, &operands.min};
+                    const span_weights span = {operands.code + i * shape.span, operands.scale + i, &operands.min,
+                                               operands.magnitude + i * shape.span};
                     add_span(shape, size, tile, span, input, (first + group) * spans + i);
                 }
                 if (shape.wide && shape.has_min)
@@ -153,6 +155,8 @@ KQ_INLINE void unpack_slab(const kq_codec *codec, panel weights, size_t which, s
             group_operands operands;
             read_group(codec, &reader, group, &operands);
             UNROLLED (i, GROUP_WORDS) slab->code[at * GROUP_WORDS + i][which] = operands.code[i];
+            if (shape.chain == 1)
+                UNROLLED (i, GROUP_WORDS) slab->magnitude[at * GROUP_WORDS + i][which] = operands.magnitude[i];
             UNROLLED (i, spans) slab->scale[at * spans + i][which] = operands.scale[i];
             if (!shape.has_min) continue;
             if (shape.wide && spans == 1) slab->min[at / 2][which] = last_mins = last_mins >> 16 | operands.min << 16;

@@ -21,6 +21,7 @@ typedef struct {
     kq_lane scale[2 * SLAB_GROUPS][TILE_PANELS]; /* for each span, as span_weights has it */
     kq_lane min[SLAB_GROUPS][TILE_PANELS];       /* wide: those of two spans in each word; narrow: dmin */
     kq_factors factors[TILE_PANELS];             /* wide */
+    kq_lane magnitude[PARTIAL_BITS == 16 ? SLAB_WORDS : 1][TILE_PANELS];
 } weight_slab;
 
 /* Some tokens' products with some slabs of one tile, or with all of one panel. */
@@ -83,7 +84,8 @@ KQ_INLINE void multiply_tile(dot_shape shape, size_t tokens, product_step *step)
         for (size_t i = 0; i < spans; i++) {
             fetch_ahead(step, &fetched);
             fetch_next_inputs(input[0], i, shape.span);
-            const span_weights weights = {slab->code[i * shape.span], slab->scale[i], slab->min[i % SLAB_GROUPS]};
+            const span_weights weights = {slab->code[i * shape.span], slab->scale[i], slab->min[i % SLAB_GROUPS],
+                                          shape.chain == 1 ? slab->magnitude[i * shape.span] : NULL};
             add_paired_span(shape, size, tile, weights, input, i);
         }
         if (shape.wide) add_wide_terms(shape, size, tile, slab, input, sums);

@@ -121,10 +121,11 @@ KQ_INLINE kq_lane add_byte_products(kq_lane partial, kq_lane codes, kq_lane acti
     return add_partials(partial, (kq_lane)_mm256_maddubs_epi16((__m256i)codes, (__m256i)activations));
 }
 
+KQ_INLINE kq_lane byte_magnitudes(kq_lane x) { return (kq_lane)_mm256_abs_epi8((__m256i)x); }
+
 /* The sign moves to the activation, which is never -128. A weight may be: its magnitude is read as unsigned. */
-KQ_INLINE kq_lane signed_byte_products(kq_lane weights, kq_lane activations) {
-    return (kq_lane)_mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
-                                         _mm256_sign_epi8((__m256i)activations, (__m256i)weights));
+KQ_INLINE kq_lane signed_byte_products(kq_lane weights, kq_lane magnitudes, kq_lane activations) {
+    return (kq_lane)_mm256_maddubs_epi16((__m256i)magnitudes, _mm256_sign_epi8((__m256i)activations, (__m256i)weights));
 }
 
 #endif
