@@ -58,6 +58,15 @@ KQ_INLINE uint32_t kq_order_nibbles(uint32_t nibbles) {
 #endif
 }
 
+/* A zero that NVIDIA's assembler cannot fold. */
+KQ_INLINE uint32_t kq_hidden_zero(void) {
+#ifdef __CUDACC__
+    return threadIdx.y;
+#else
+    return 0;
+#endif
+}
+
 #ifdef __CUDACC__
 /* Four of eight bytes, by the low four nibbles. A nibble of 8 or more gives its byte's top bit in all places. */
 KQ_INLINE uint32_t kq_select_bytes(const uint32_t table[2], uint32_t nibbles) {
@@ -68,10 +77,9 @@ KQ_INLINE uint32_t kq_select_bytes(const uint32_t table[2], uint32_t nibbles) {
 /* x >> 16 * half. Lookups keep the unit that shifts busy, and this goes to the one that multiplies. */
 KQ_INLINE uint32_t kq_half_word(uint32_t x, int half) { return half ? __dp2a_lo(x, 0x100u, 0u) : x; }
 
-/* kq_select_bytes for a constant table. Adding a zero that seems to differ by thread keeps its first word in one
- * register, which the assembler would otherwise load anew for every lookup. */
+/* kq_select_bytes for a constant table, whose first word the assembler would otherwise load anew for every lookup. */
 KQ_INLINE uint32_t kq_select_levels(const uint32_t levels[2], uint32_t nibbles) {
-    const uint32_t table[2] = {levels[0] + threadIdx.y, levels[1]};
+    const uint32_t table[2] = {levels[0] + kq_hidden_zero(), levels[1]};
     return kq_select_bytes(table, nibbles);
 }
 #endif

@@ -16,7 +16,6 @@ static size_t memory_bytes(const kq_op *op, int context) {
 static void carve(const kq_attention_op *op, const kq_limits *limits, kq_carving *carving, kq_attention_args *args) {
     const size_t rows = (size_t)limits->tokens * op->heads, parts = part_room(limits) * op->heads;
     args->queries = kq_carve(carving, rows * 2 * op->head_size);
-    args->values = kq_carve(carving, (size_t)limits->tokens * op->kv_heads * 2 * op->head_size);
     args->logit_units = kq_carve(carving, rows * sizeof(float));
     args->parts = kq_carve(carving, KQ_MAX(parts, 4 * rows) * sizeof(kq_attention_part));
     args->part_values = kq_carve(carving, parts * op->head_size * sizeof(float));
@@ -117,12 +116,9 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
         .rope_adjacent = op->rope_adjacent,
     };
     carve(op, queue->limits, &(kq_carving){queue->workspace}, &args);
-    if (args.tokens < 16 * args.run_count + 48) args.values = NULL;
     const choice chosen = choose(queue, &args);
     KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_attention_prepare, args.tokens * args.kv_heads,
                          KQ_MIN((args.sharing + 2) * KQ_WARP, KQ_ATTENTION_THREADS), 0, &args));
-    if (args.values)
-        KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_attention_append, args.tokens * args.kv_heads, args.head_size, 0, &args));
     if (!op->byte_cache) return attend(queue, chosen, &args);
     args.gated = false; /* the gate comes after the mixing */
     KQ_TRY(attend(queue, chosen, &args));

@@ -19,7 +19,8 @@ static kq_status launch_combine(kq_gpu_queue *queue, const kq_op *whole) {
                                   kq_gpu_rows_of(op->shared),  kq_gpu_rows_of(op->shared_gate),
                                   kq_gpu_rows_of(op->output),  queue->batch->tokens,
                                   op->output->width,           op->slots};
-    return kq_gpu_launch(queue, KQ_KERNEL_combine, args.tokens * KQ_DIVIDE_UP(args.width, KQ_CHOOSE_THREADS),
+    return kq_gpu_launch(queue, KQ_KERNEL_combine,
+                         args.tokens * KQ_DIVIDE_UP(args.width, KQ_COMBINED_COLUMNS * KQ_CHOOSE_THREADS),
                          KQ_CHOOSE_THREADS, 0, &args);
 }
 

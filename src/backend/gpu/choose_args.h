@@ -5,6 +5,7 @@
 #include "backend/gpu/step.h"
 
 enum {
+    KQ_COMBINED_COLUMNS = 4,
     KQ_CHOOSE_THREADS = 256,
     KQ_PICK_PARTS = 1024,
     KQ_MEASURE_THREADS = 512,

@@ -23,7 +23,8 @@ typedef struct {
     kq_gpu_routing routing;
     const uint8_t *input; /* records or sheets */
     kq_gpu_codebooks codebooks;
-    bool streams; /* whether most weights are read only once */
+    bool sorted_earlier; /* for one of these kernels, in the op before */
+    bool streams;        /* whether most weights are read only once */
 } kq_hopper_work;
 
 /* Some steps of a patch. A block's list of them ends with an empty job. */
@@ -32,13 +33,13 @@ typedef struct __attribute__((aligned(16))) {
     int32_t job_index, product, first_tile, first_step, end_step;
 } kq_piece;
 
-/* Shared memory opens with the stages' barriers, the pieces and the codebook. */
+/* Shared memory opens with the stages' barriers, room for two lists of pieces, and the codebook. */
 enum {
     KQ_HOPPER_SHARED = 227 * 1024,
     KQ_MAX_STAGES = 32,
     KQ_MAX_PIECES = 128,
     KQ_PIECES_AT = 2 * KQ_MAX_STAGES * sizeof(uint64_t),
-    KQ_HOPPER_CODEBOOK_AT = KQ_PIECES_AT + KQ_MAX_PIECES * sizeof(kq_piece),
+    KQ_HOPPER_CODEBOOK_AT = KQ_PIECES_AT + 2 * KQ_MAX_PIECES * sizeof(kq_piece),
 };
 
 /* ---- Jobs of up to 32 tokens. A stage is their records, the gates' tiles and the weights' tiles. ---- */
@@ -67,13 +68,14 @@ typedef struct {
 /* ---- Jobs of n = 64 or 128 tokens. A stage is a sheet's bundles and margin, and the weights' tiles. ---- */
 
 enum {
-    KQ_PANEL_TILES = 8,
-    KQ_HOPPER_CONSUMERS = KQ_PANEL_TILES * KQ_WARP,
+    KQ_PANEL_TILES = 4, /* a block takes two panels at a time, one for each warpgroup */
+    KQ_STAGE_TILES = 2 * KQ_PANEL_TILES,
+    KQ_HOPPER_CONSUMERS = KQ_STAGE_TILES * KQ_WARP,
     KQ_HOPPER_PRODUCERS = 4, /* warps */
     KQ_HOPPER_THREADS = KQ_HOPPER_CONSUMERS + KQ_HOPPER_PRODUCERS * KQ_WARP,
 };
 
-#define KQ_HANDOVER_FLOATS(n) (KQ_PANEL_TILES * KQ_TILE_ROWS * (n))
+#define KQ_HANDOVER_FLOATS(n) (KQ_STAGE_TILES * KQ_TILE_ROWS * (n))
 
 KQ_INLINE int kq_margin_at(int n) { return n / KQ_BUNDLE_ROWS * KQ_BUNDLE_BYTES; }
 
@@ -84,7 +86,7 @@ KQ_INLINE int kq_margin_bytes(const kq_format *format, int n) {
 KQ_INLINE int kq_weights_at(const kq_format *format, int n) { return kq_margin_at(n) + kq_margin_bytes(format, n); }
 
 KQ_INLINE int kq_sheet_stage_bytes(const kq_format *format, int n) {
-    return KQ_ROUND_UP(kq_weights_at(format, n) + KQ_PANEL_TILES * kq_tile_bytes(format, KQ_STEP), 256);
+    return KQ_ROUND_UP(kq_weights_at(format, n) + KQ_STAGE_TILES * kq_tile_bytes(format, KQ_STEP), 256);
 }
 
 KQ_INLINE int kq_sheet_stages_at(const kq_format *format) {

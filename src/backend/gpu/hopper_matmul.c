@@ -47,14 +47,17 @@ static void add(kq_hopper_plan *plan, const kq_product *product, const kq_weight
                                                                 .ending = (int)ending};
 }
 
-/* With a few tokens a launch is much of an op's time, and the split kernel takes all of its formats in one. */
+/* With a few tokens a launch is much of an op's time, and the split kernel takes all formats in one. But a narrow
+ * format has eight times the terms to pass through shared memory there. */
 bool kq_hopper_suits(const kq_matmul_op *op, int tokens) {
-    if (op->expert_ids || tokens > KQ_TOKEN_GROUP) return true;
-    const kq_format *first = op->products->weight->format;
+    enum { SMALL_WEIGHTS = 8 << 20 };
+    const kq_weight *first = op->products->weight;
+    bool mixed = false;
     for (const kq_product *product = op->products; product < op->products + op->product_count; product++)
-        if (product->weight->format != first || (product->gate && product->gate->format != first))
-            return first->family == KQ_FAMILY_NARROW;
-    return true;
+        mixed |= product->weight->format != first->format || (product->gate && product->gate->format != first->format);
+    if (!mixed || op->expert_ids || tokens > KQ_RELAY_TOKENS) return true;
+    return (int64_t)first->rows * first->columns >= SMALL_WEIGHTS &&
+           (tokens > KQ_TOKEN_GROUP || first->format->family == KQ_FAMILY_NARROW);
 }
 
 bool kq_hopper_take(kq_hopper_plan *plan, const kq_product *product, kq_gpu_routing *routing) {
@@ -87,14 +90,18 @@ void kq_cut_patches(kq_hopper_work *work, int panel_tiles, int job_rows) {
 
 static int sheet_tokens(kq_hopper_kind kind) { return kind == KQ_HOPPER_64 ? 64 : 128; }
 
+static int64_t count_patches(const kq_hopper_work *work, kq_hopper_kind kind) {
+    return (int64_t)KQ_DIVIDE_UP(work->panels, kind == KQ_RELAY ? 1 : 2) * work->most_jobs;
+}
+
 /* Narrower patches keep more multiprocessors busy, but decode the weights more often. */
 static int64_t sheet_nanoseconds(const kq_gpu *gpu, const kq_hopper_launch *launch, kq_hopper_kind kind) {
     enum { STARTING = 4000 };
-    static const int wide_step[] = {[KQ_HOPPER_64] = 1450, [KQ_HOPPER_128] = 2180},
+    static const int wide_step[] = {[KQ_HOPPER_64] = 1350, [KQ_HOPPER_128] = 2100},
                      narrow_step[] = {[KQ_HOPPER_64] = 2200, [KQ_HOPPER_128] = 3850};
     kq_hopper_work work = launch->args.work;
     kq_cut_patches(&work, KQ_PANEL_TILES, sheet_tokens(kind));
-    const int64_t patches = KQ_MAX((int64_t)work.panels * work.most_jobs, gpu->multiprocessors);
+    const int64_t patches = KQ_MAX(count_patches(&work, kind), gpu->multiprocessors);
     const int step = (launch->format->family == KQ_FAMILY_WIDE ? wide_step : narrow_step)[kind];
     return (STARTING + patches * work.steps * step / gpu->multiprocessors) << launch->paired;
 }
@@ -134,8 +141,8 @@ void kq_hopper_shape(const kq_gpu *gpu, kq_hopper_plan *plan, kq_quantize_args *
 }
 
 /* A block's list has room for so many whole patches, the parts of three more, and its end. */
-static int count_blocks(const kq_gpu *gpu, const kq_hopper_work *work) {
-    const int64_t patches = (int64_t)work->panels * work->most_jobs, each = gpu->multiprocessors;
+static int count_blocks(const kq_gpu *gpu, const kq_hopper_launch *launch) {
+    const int64_t patches = count_patches(&launch->args.work, launch->kind), each = gpu->multiprocessors;
     return (int)KQ_MIN(patches, each * KQ_DIVIDE_UP(patches, each * (KQ_MAX_PIECES - 4)));
 }
 
@@ -145,7 +152,7 @@ static kq_gpu_kernel kernel_of(const kq_hopper_launch *launch) {
 
 static kq_status launch_sheets(kq_gpu_queue *queue, const kq_hopper_launch *launch, kq_hopper_args *args) {
     kq_hopper_work *work = &args->work;
-    const int blocks = count_blocks(queue->gpu, work);
+    const int blocks = count_blocks(queue->gpu, launch);
     const kq_gpu_prefetch small = {work->products->data[0], (int)KQ_MIN(work->products->expert_bytes, SMALL_BYTES)};
     if (!work->routing.ids) kq_divide_prefetch((kq_gpu_prefetch[2]){small}, blocks, args->own_weights);
     return kq_gpu_launch(queue, kernel_of(launch), blocks, KQ_HOPPER_THREADS, KQ_HOPPER_SHARED, args);
@@ -166,7 +173,7 @@ static kq_status launch_passes(kq_gpu_queue *queue, const kq_hopper_launch *laun
 
 static kq_status launch_relay(kq_gpu_queue *queue, const kq_hopper_launch *launch) {
     const kq_relay_args *args = &launch->args;
-    return kq_gpu_launch(queue, kernel_of(launch), count_blocks(queue->gpu, &args->work), KQ_RELAY_THREADS,
+    return kq_gpu_launch(queue, kernel_of(launch), count_blocks(queue->gpu, launch), KQ_RELAY_THREADS,
                          args->stages_at + args->stages * args->stage_bytes, args);
 }
 

@@ -149,13 +149,22 @@ static int record_forms(const kq_matmul_args *args) {
     return forms;
 }
 
+static int count_sorters(const kq_gpu_routing *routing) {
+    return kq_counts_in_shared(routing) ? KQ_MIN(1 + routing->rows / SORTED_BY_A_BLOCK, MOST_SORTERS) : 1;
+}
+
 /* The experts' second product finds in the workspace what their first one sorted. */
-static bool needs_sorting(kq_gpu_queue *queue, const kq_op *op, const kq_gpu_routing *routing) {
+static void plan_sorting(kq_gpu_queue *queue, const kq_op *op, kq_quantize_args *quantize, kq_hopper_plan *plan) {
+    kq_gpu_routing *routing = &quantize->routing;
+    if (!(quantize->forms & KQ_PLACED_FORM)) routing->places = NULL;
     const kq_gpu_sorting last = queue->sorted;
-    queue->sorted = (kq_gpu_sorting){op + 1, routing->ids, routing->experts, routing->job_rows, routing->places};
-    return routing->order && !(op->matmul.input_per_slot && last.next == op && last.ids == routing->ids &&
-                               last.experts == routing->experts && last.job_rows == routing->job_rows &&
-                               last.placed == queue->sorted.placed);
+    queue->sorted =
+        (kq_gpu_sorting){op + 1, routing->ids, routing->experts, routing->job_rows, routing->places, plan->count};
+    const bool sorted = op->matmul.input_per_slot && last.next == op && last.ids == routing->ids &&
+                        last.experts == routing->experts && last.job_rows == routing->job_rows &&
+                        last.placed == queue->sorted.placed;
+    quantize->sorters = routing->order && !sorted ? count_sorters(routing) : 0;
+    for (int i = 0; i < plan->count; i++) plan->launches[i].args.work.sorted_earlier = sorted && last.awaited;
 }
 
 static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
@@ -181,11 +190,7 @@ static kq_status launch_matmul(kq_gpu_queue *queue, const kq_op *whole) {
     if (!plan.count) quantize.routing = args.routing;
     quantize.forms = record_forms(&args);
     kq_hopper_shape(gpu, &plan, &quantize);
-    if (!(quantize.forms & KQ_PLACED_FORM)) quantize.routing.places = NULL;
-    if (needs_sorting(queue, whole, &quantize.routing))
-        quantize.sorters = !kq_counts_in_shared(&quantize.routing)
-                               ? 1
-                               : KQ_MIN(KQ_DIVIDE_UP(quantize.routing.rows, SORTED_BY_A_BLOCK), MOST_SORTERS);
+    plan_sorting(queue, whole, &quantize, &plan);
     KQ_TRY(launch_quantize(queue, &quantize));
     if (args.product_count) KQ_TRY(kq_gpu_launch_batch(queue, kernel, &args));
     return kq_hopper_launch_all(queue, &plan, handover);

@@ -94,7 +94,7 @@ typedef struct {
     kq_hopper_launch launches[KQ_HOPPER_LAUNCHES];
 } kq_hopper_plan;
 
-static inline int kq_hopper_flag_count(const kq_gpu *gpu) { return gpu->multiprocessors * KQ_PANEL_TILES; }
+static inline int kq_hopper_flag_count(const kq_gpu *gpu) { return gpu->multiprocessors * KQ_STAGE_TILES; }
 
 /* The sheets of a step that this many output rows could take, or any fewer; 0 if they are for the other kernels.
  * `experts` is 0 for a plain product. */

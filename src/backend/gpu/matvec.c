@@ -83,7 +83,7 @@ static bool is_fastest(const kq_gpu *gpu, const kq_matmul_args *whole) {
     const kq_gpu_routing *routing = &whole->routing;
     if (routing->ids) return routing->rows <= KQ_MAX(routing->experts, routing->slots);
     const int64_t steps = (int64_t)whole->units * whole->sides * whole->input.steps;
-    return routing->rows <= KQ_TOKEN_GROUP &&
+    return routing->rows <= 2 * KQ_TOKEN_GROUP &&
            (routing->rows - 1) * steps <= (int64_t)SPARE_STEPS * gpu->multiprocessors;
 }
 

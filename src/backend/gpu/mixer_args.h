@@ -45,7 +45,6 @@ typedef struct {
 
     /* The workspace, by [kv_head][token][query head]. A query is its high bytes and then its low bytes. */
     uint8_t *queries;
-    uint8_t *values; /* [token][kv_head][plane][channel], if they are appended by a kernel of their own */
     float *logit_units;
     kq_attention_part *parts;
     float *part_values;
@@ -63,7 +62,7 @@ enum {
     KQ_DELTA_MAX_SIZE = 128,
     KQ_DELTA_GAINS = KQ_DELTA_MAX_SIZE / KQ_DELTA_PART_ROWS,
     KQ_DELTA_THREADS = 256,
-    KQ_DELTA_WARP_TOKENS = 8, /* the most that a warp convolves */
+    KQ_DELTA_WARP_TOKENS = 4, /* the most that a warp convolves */
     KQ_DELTA_CHUNK = 16,      /* tokens */
     KQ_DELTA_RUN_THREADS = (KQ_DELTA_PART_ROWS / KQ_DELTA_WARP_ROWS + 1) * KQ_WARP,
 };

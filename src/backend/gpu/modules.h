@@ -17,7 +17,6 @@
     X(floats, floats_64, false)                    \
     X(sweep, sweep, true)                          \
     X(attention_prepare, attention_prepare, false) \
-    X(attention_prepare, attention_append, false)  \
     X(attention_prepare, attention_mix, false)     \
     X(attention_8, attend_spans_8, false)          \
     X(attention_8, attend_8, true)                 \

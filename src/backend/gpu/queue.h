@@ -11,6 +11,7 @@ typedef struct {
     const int32_t *ids;
     int experts, job_rows;
     bool placed;
+    bool awaited; /* whether later kernels start only once the sorting has ended */
 } kq_gpu_sorting;
 
 typedef struct {

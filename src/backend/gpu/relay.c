@@ -41,8 +41,8 @@ static void lay_out(const kq_gpu *gpu, const kq_format *format, kq_relay_args *a
  * cannot work ahead. */
 static int64_t nanoseconds(const kq_gpu *gpu, const kq_format *format, const kq_relay_args *args) {
     enum { STARTING = 5000, RELAYING = 100, GROUP_FETCHING = 25, MEMORY_DELAY = 1200 };
-    const int groups = count_groups(args),
-              item = format->family == KQ_FAMILY_WIDE ? 45 + 22 * groups : 35 + 40 * groups;
+    const int groups = count_groups(args), passing = args->tiles == args->consumers ? 0 : 10;
+    const int item = passing + (format->family == KQ_FAMILY_WIDE ? 35 + 22 * groups : 25 + 40 * groups);
     const int chained = kq_holds_terms(format, groups) ? RELAYING : 6 * item;
     const int ahead = KQ_MAX(args->stages - KQ_DIVIDE_UP(args->consumers, args->tiles), 1);
     const int step = KQ_MAX(KQ_MAX(args->tiles * item, chained), MEMORY_DELAY / ahead) + groups * GROUP_FETCHING;
@@ -56,7 +56,8 @@ int64_t kq_plan_relay(const kq_gpu *gpu, const kq_format *format, const kq_hoppe
         routing->ids ? routing->job_rows : KQ_MIN(KQ_ROUND_UP(routing->rows, KQ_TOKEN_GROUP), KQ_RELAY_TOKENS);
     int64_t least = INT64_MAX;
     kq_relay_args args = {*work};
-    for (int rows = routing->ids ? most_rows : KQ_TOKEN_GROUP; rows <= most_rows; rows += KQ_TOKEN_GROUP) {
+    const bool has_jobs_enough = routing->ids || routing->rows > 2 * KQ_RELAY_TOKENS;
+    for (int rows = has_jobs_enough ? most_rows : KQ_TOKEN_GROUP; rows <= most_rows; rows += KQ_TOKEN_GROUP) {
         for (int tiles = 1; tiles * sides <= MOST_TILES; tiles++) {
             kq_cut_patches(&args.work, tiles, rows);
             args.work.codebooks = work->codebooks;

@@ -28,8 +28,10 @@ KQ_INLINE uint32_t kq_column_quarter(uint32_t word, int quarter, int column) {
     }
 
 /* AMD does not say how WMMA rounds sums of f16, so this is plain fused arithmetic. It runs once in 256 columns. */
-KQ_INLINE void kq_mma_whole_f16(float c[4], const uint32_t a[4], const uint32_t b[2]){KQ_EACH_WORD_PAIR(
-    a, b, c[i] = kq_fma(kq_from_f16(x), kq_from_f16(y), kq_fma(kq_from_f16(x >> 16), kq_from_f16(y >> 16), c[i])))}
+KQ_INLINE void kq_mma_whole_f16(float c[4], const uint32_t a[4], const uint32_t b[2]) {
+    KQ_EACH_WORD_PAIR(
+        a, b, c[i] = kq_fma(kq_from_f16(x), kq_from_f16(y), kq_fma(kq_from_f16(x >> 16), kq_from_f16(y >> 16), c[i])));
+}
 
 /* Sums are taken here. Left free, the compiler puts off a step's additions and keeps all their operands. */
 KQ_INLINE void kq_settle(int c[4]) {

@@ -11,7 +11,6 @@ typedef struct {
     float spare[KQ_ATTENTION_THREADS / KQ_WARP][KQ_SPAN];
     kq_softmax group[ROWS];
     kq_merge_factors factors[ROWS];
-
 } block_memory;
 
 typedef struct {

@@ -69,7 +69,7 @@ KQ_INLINE void append(const kq_attention_args *args, role which, uint8_t *span, 
     const int first = 8 * kq_lane_id(), plane = kq_plane_bytes(args->head_size);
     float *units = (float *)(span + kq_units_at(args->head_size, args->planes));
     if (first == 0) units[(which == VALUE) * KQ_SPAN + position] = kq_max(unit, KQ_LEAST_UNIT);
-    if (first >= args->head_size || (which == VALUE && args->values)) return;
+    if (first >= args->head_size) return;
     if (which == KEY) {
         uint8_t *at = span + kq_byte_at(position, first, args->head_size);
         *(kq_pair *)at = high;
@@ -145,10 +145,6 @@ KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 4) {
         kq_pair high, low;
         const float unit = quantize(which, bytes, &x, &high, &low);
         if (!kq_is_finite(unit) && kq_lane_id() == 0) kq_atomic_add(&not_finite, 1);
-        if (which == VALUE && args->values) {
-            kq_pair *value = (kq_pair *)(args->values + (size_t)kq_block() * 2 * size) + kq_lane_id();
-            if (8 * kq_lane_id() < size) value[0] = high, value[size / 8] = low;
-        }
         if (which != QUERY) {
             append(args, which, kq_span_at(args, args->planes, entry.slot, kv_head, entry.position / KQ_SPAN),
                    entry.position % KQ_SPAN, unit, high, low);
@@ -163,37 +159,6 @@ KQ_KERNEL(kq_attention_prepare, kq_attention_args, KQ_ATTENTION_THREADS, 4) {
     kq_sync_block();
     for (int row = kq_thread(); not_finite && row < args->sharing; row += kq_threads())
         args->logit_units[first_row + row] = kq_float_of(KQ_NAN_BITS);
-}
-
-/* A channel has the values of 16 positions side by side, and memory is slow to take them a byte at a time. So of many
- * tokens the first in each such 16 appends them all. A block takes one KV head of one token, and a thread a channel. */
-KQ_KERNEL(kq_attention_append, kq_attention_args, KQ_MAX_HEAD_SIZE, 4) {
-    const int token = kq_block() / args->kv_heads, kv_head = kq_block() % args->kv_heads, size = args->head_size;
-    const kq_gpu_entry *entry = kq_step_entry(args->step, token);
-    const int first = entry->position % 16;
-    const bool leads = !first || !token || entry[-1].slot != entry->slot;
-    const uint32_t in_run = kq_ballot(token + kq_lane_id() < args->tokens &&
-                                      entry[kq_lane_id() * (token + kq_lane_id() < args->tokens)].slot == entry->slot);
-    const int end = KQ_MIN(first + kq_lowest_bit(~in_run | 1u << 16), 16);
-    kq_begin();
-    if (!leads) return;
-    uint8_t *span = kq_span_at(args, args->planes, entry->slot, kv_head, entry->position / KQ_SPAN);
-    for (int plane = 0; plane < args->planes; plane++) {
-        const uint8_t *codes = args->values + ((size_t)kq_block() * 2 + plane) * size + kq_thread();
-        kq_quad *line = (kq_quad *)(span + ((args->planes + plane) * kq_plane_bytes(size) +
-                                            kq_byte_at(kq_thread(), entry->position % KQ_SPAN - first, KQ_SPAN)));
-        kq_quad bytes = {{0}};
-        if (first || end < 16) bytes = *line;
-        KQ_UNROLL
-        for (int i = 0; i < 16; i++) {
-            const int column = kq_value_column(i), shift = column % 4 * 8;
-            uint32_t *word = &bytes.word[column / 4];
-            if (i >= first && i < end)
-                *word = (*word & ~(255u << shift)) | (uint32_t)codes[(size_t)(i - first) * args->kv_heads * 2 * size]
-                                                         << shift;
-        }
-        *line = bytes;
-    }
 }
 
 /* Mixes each head of the output in place, and then gates it. A warp takes one head of one token. */

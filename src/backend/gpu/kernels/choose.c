@@ -13,21 +13,34 @@ KQ_KERNEL(kq_route, kq_route_args, KQ_CHOOSE_THREADS, 1) {
     kq_row(args->weights, (size_t)token)[lane] = weight;
 }
 
+/* A thread takes KQ_COMBINED_COLUMNS columns, a block's threads apart. */
 KQ_KERNEL(kq_combine, kq_combine_args, KQ_CHOOSE_THREADS, 1) {
+    enum { EACH = KQ_COMBINED_COLUMNS };
     kq_begin();
-    const int parts = KQ_DIVIDE_UP(args->width, KQ_CHOOSE_THREADS),
-              column = kq_block() % parts * KQ_CHOOSE_THREADS + kq_thread();
+    const int parts = KQ_DIVIDE_UP(args->width, EACH * KQ_CHOOSE_THREADS),
+              first = kq_block() % parts * EACH * KQ_CHOOSE_THREADS + kq_thread();
     const size_t token = (size_t)(kq_block() / parts);
-    if (column >= args->width) return;
-    float *output = kq_row(args->output, token) + column, sum = 0;
-    const float before = *output, shared = args->shared.data ? kq_row(args->shared, token)[column] : 0;
     const float gate = args->shared.data ? *kq_row(args->shared_gate, token) : 0;
-    KQ_UNROLL_BY(8)
-    for (int slot = 0; slot < args->slots; slot++)
-        sum =
-            kq_fma(kq_row(args->weights, token)[slot], kq_row(args->experts, token * args->slots + slot)[column], sum);
-    if (args->shared.data) sum = kq_fma(kq_sigmoid(gate), shared, sum);
-    *output = before + sum;
+    float *output = kq_row(args->output, token), before[EACH], shared[EACH], sums[EACH] = {0};
+    int columns[EACH];
+    KQ_UNROLL
+    for (int i = 0; i < EACH; i++) {
+        columns[i] = KQ_MIN(first + i * KQ_CHOOSE_THREADS, args->width - 1);
+        before[i] = first + i * KQ_CHOOSE_THREADS < args->width ? output[columns[i]] : 0;
+        shared[i] = args->shared.data ? kq_row(args->shared, token)[columns[i]] : 0;
+    }
+    KQ_UNROLL_BY(4)
+    for (int slot = 0; slot < args->slots; slot++) {
+        const float weight = kq_row(args->weights, token)[slot],
+                    *result = kq_row(args->experts, token * args->slots + slot);
+        KQ_UNROLL
+        for (int i = 0; i < EACH; i++) sums[i] = kq_fma(weight, result[columns[i]], sums[i]);
+    }
+    KQ_UNROLL
+    for (int i = 0; i < EACH; i++) {
+        if (args->shared.data) sums[i] = kq_fma(kq_sigmoid(gate), shared[i], sums[i]);
+        if (first + i * KQ_CHOOSE_THREADS < args->width) output[columns[i]] = before[i] + sums[i];
+    }
 }
 
 /* A warp ranks one part of a row. A logit that is not finite outranks all, with the index -1. */

@@ -97,7 +97,7 @@ KQ_INLINE void convolve_token(const kq_delta_args *args, int head, int token, co
 
 /* A warp convolves one head of some tokens, and normalizes it if it is a query or key. It loads all their inputs at
  * once. Lane i knows the slot and position of input i. */
-KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 2) {
+KQ_KERNEL(kq_delta_convolve, kq_delta_args, KQ_DELTA_THREADS, 3) {
     enum { BACK = KQ_CONV_TAPS - 1, INPUTS = BACK + KQ_DELTA_WARP_TOKENS };
     const int size = args->head_size, heads = 2 * args->key_heads + args->value_heads;
     const int item = kq_block() * kq_warps() + kq_warp_id(), head = item % heads,
@@ -138,14 +138,15 @@ KQ_KERNEL(kq_delta_finish, kq_delta_args, KQ_DELTA_THREADS, 1) {
     const int size = args->head_size, item = kq_block() * kq_warps() + kq_warp_id();
     const int head = item % args->value_heads, token = item / args->value_heads;
     const kq_float_quad norm = kq_load_four(args->norm, size);
+    const kq_gpu_entry *entry = kq_step_entry(args->step, KQ_MIN(token, args->tokens - 1));
+    const bool remembered = entry->kept_after >= 0 && entry->kept_after < KQ_CONV_TAPS - 1;
     kq_begin();
     if (token >= args->tokens) return;
     float *output = kq_row(args->output, (size_t)token) + (size_t)head * size;
     const kq_float_quad gate = kq_load_four(kq_row(args->gate, (size_t)token) + (size_t)head * size, size);
     kq_store_four(output, size, kq_gated_norm(args, kq_load_four(output, size), norm, gate));
 
-    const kq_gpu_entry *entry = kq_step_entry(args->step, token);
-    if (entry->kept_after < 0 || entry->kept_after >= KQ_CONV_TAPS - 1) return;
+    if (!remembered) return;
     for (int channel = head * size; channel < kq_delta_channels(args); channel += args->value_heads * size)
         kq_store_four(kq_delta_history(args, entry->slot, entry->position) + channel, size,
                       kq_load_four(kq_row(args->qkv, (size_t)token) + channel, size));

@@ -56,12 +56,14 @@ KQ_INLINE uint64_t kq_swizzled_operand(uint32_t address, int stride, int k) {
 
 /* C (+)= A B over bytes, 64 x 32 by 32 x n, for n of 64 or 128. Each warp has 16 rows, and its a and each four of c
  * are as for kq_mma. */
-KQ_INLINE void kq_wgmma(int *c, int n, const uint32_t a[4], bool a_signed, uint64_t b, bool b_signed,
-                        bool add){KQ_BY_SIGNS(KQ_FROM_REGISTERS)}
+KQ_INLINE void kq_wgmma(int *c, int n, const uint32_t a[4], bool a_signed, uint64_t b, bool b_signed, bool add) {
+    KQ_BY_SIGNS(KQ_FROM_REGISTERS);
+}
 
 /* The same for n = 128, with A in shared memory too. */
-KQ_INLINE void kq_wgmma_shared(int *c, uint64_t a, bool a_signed, uint64_t b, bool b_signed,
-                               bool add){KQ_BY_SIGNS(KQ_FROM_SHARED)}
+KQ_INLINE void kq_wgmma_shared(int *c, uint64_t a, bool a_signed, uint64_t b, bool b_signed, bool add) {
+    KQ_BY_SIGNS(KQ_FROM_SHARED);
+}
 
 /* C = A B, as kq_mma_whole_f16. */
 KQ_INLINE void kq_wgmma_whole_f16(float *c, int n, const uint32_t a[4], uint64_t b) {

@@ -24,9 +24,11 @@ KQ_INLINE uint8_t *stage_at(int n, int index) {
     return kq_shared() + (kq_sheet_stages_at(FORMAT) + index * kq_sheet_stage_bytes(FORMAT, n));
 }
 
-KQ_INLINE kq_piece find_piece(const kq_hopper_work *work, int index) {
-    const int block = kq_block();
-    const int jobs = kq_job_count(&work->routing, work->most_jobs), patches = work->panels * jobs;
+KQ_INLINE kq_piece *pieces_of(int half) { return kq_pieces() + (size_t)(half * KQ_MAX_PIECES); }
+
+KQ_INLINE kq_piece find_piece(const kq_hopper_work *work, int half, int index) {
+    const int block = kq_block(), pairs = KQ_DIVIDE_UP(work->panels, 2);
+    const int jobs = kq_job_count(&work->routing, work->most_jobs), patches = pairs * jobs;
     const int blocks = KQ_MIN(kq_blocks(), patches), steps = work->steps;
     kq_piece piece = {{0}};
     if (block >= blocks) return piece;
@@ -42,28 +44,28 @@ KQ_INLINE kq_piece find_piece(const kq_hopper_work *work, int index) {
         patch += whole_waves * blocks;
     }
     /* Bands of tokens keep their activations in the L2 cache while the weights pass. */
-    const int band = patch / (BAND * work->panels), within = patch - band * BAND * work->panels;
+    const int band = patch / (BAND * pairs), within = patch - band * BAND * pairs;
     const int width = KQ_MIN(BAND, jobs - BAND * band);
-    piece = kq_whole_piece(work, within / width, BAND * band + within % width);
+    piece = kq_whole_piece(work, within / width * 2 + half, BAND * band + within % width);
     piece.first_step = first_step, piece.end_step = end_step;
     return piece;
 }
 
 /* A warp is slow to start a copy, so one fetches the bundles, one the margin, and two the weights. */
 KQ_INLINE void produce(const kq_hopper_work *work, int n, int producer) {
-    enum { HALF = KQ_PANEL_TILES / 2 };
-    const int step_bytes = kq_tile_bytes(FORMAT, KQ_STEP), first_tile = (producer - 2) * HALF;
+    const int step_bytes = kq_tile_bytes(FORMAT, KQ_STEP), half = producer % 2;
     const int bytes = producer == 0 ? kq_margin_at(n) : producer == 1 ? kq_margin_bytes(FORMAT, n) : step_bytes;
-    const int at = producer < 2 ? producer * kq_margin_at(n) : kq_weights_at(FORMAT, n) + first_tile * step_bytes;
+    const int at =
+        producer < 2 ? producer * kq_margin_at(n) : kq_weights_at(FORMAT, n) + half * KQ_PANEL_TILES * step_bytes;
     unsigned turn = 0;
-    for (const kq_piece *piece = kq_pieces(); piece->job.count; piece++) {
+    for (const kq_piece *piece = pieces_of(half); piece->job.count; piece++) {
         const int sheet = piece->job_index / (KQ_SHEET_ROWS / n), part = piece->job_index % (KQ_SHEET_ROWS / n);
-        const int count = producer < 2 ? 1 : KQ_MAX(KQ_MIN(kq_piece_tiles(work, piece) - first_tile, HALF), 0);
+        const int count = producer < 2 ? 1 : KQ_MAX(kq_piece_tiles(work, piece), 0);
         const uint8_t *from = producer < 2
                                   ? work->input + ((size_t)sheet * work->steps + piece->first_step) * KQ_SHEET_BYTES +
                                         (producer * KQ_SHEET_MARGIN + part * bytes)
                                   : work->products[piece->product].data[0] + kq_piece_offset(work, piece) +
-                                        (size_t)(first_tile * work->steps + piece->first_step) * step_bytes;
+                                        (size_t)piece->first_step * step_bytes;
         KQ_NO_UNROLL
         for (int left = piece->end_step - piece->first_step; left > 0; left--, turn = next_turn(n, turn)) {
             kq_barrier_wait(kq_stage_emptied(stage_of(turn)), !parity_of(turn));
@@ -75,7 +77,7 @@ KQ_INLINE void produce(const kq_hopper_work *work, int n, int producer) {
 }
 
 KQ_INLINE void hand_over(const kq_hopper_args *args, int n, int block, float *sums, bool receive) {
-    int32_t *flag = args->flags + (block * KQ_PANEL_TILES + kq_warp_id());
+    int32_t *flag = args->flags + (block * KQ_STAGE_TILES + kq_warp_id());
     kq_float_quad *kept = (kq_float_quad *)(args->handover + (size_t)(block * KQ_HANDOVER_FLOATS(n))) + kq_thread();
     if (receive) kq_await_flag(flag, 1);
     KQ_UNROLL
@@ -91,9 +93,9 @@ KQ_INLINE void hand_over(const kq_hopper_args *args, int n, int block, float *su
 
 KQ_INLINE void consume(const kq_hopper_args *args, int n, kq_codebook codebooks) {
     const int warp = kq_uniform(kq_warp_id());
-    if (kq_takes_turns(FORMAT, n) && warp >= 4) kq_give_turn(0);
+    if (FORMAT->family == KQ_FAMILY_WIDE && warp >= 4) kq_give_turn(0);
     unsigned turn = 0;
-    for (const kq_piece *piece = kq_pieces(); kq_uniform(piece->job.count); piece++) {
+    for (const kq_piece *piece = pieces_of(warp / KQ_PANEL_TILES); kq_uniform(piece->job.count); piece++) {
         float sums[KQ_MAX_SUMS] = {0};
         if (kq_uniform(piece->first_step)) hand_over(args, n, kq_block() - 1, sums, true);
         KQ_NO_UNROLL
@@ -110,7 +112,7 @@ KQ_INLINE void consume(const kq_hopper_args *args, int n, kq_codebook codebooks)
             kq_barrier_arrive(kq_stage_emptied(index));
         }
         if (kq_uniform(piece->end_step) < args->work.steps) hand_over(args, n, kq_block(), sums, false);
-        else kq_finish_tile(&args->work, piece, warp, n, sums);
+        else kq_finish_tile(&args->work, piece, warp % KQ_PANEL_TILES, n, sums);
     }
 }
 
@@ -122,16 +124,16 @@ KQ_INLINE void multiply(const kq_hopper_args *args, int n) {
     }
     const kq_gpu_codebooks wanted = {work->codebooks.all, FORMAT->codebook_first, FORMAT->codebook_entries, 0};
     kq_stage_codebooks(wanted, 0, kq_shared() + KQ_HOPPER_CODEBOOK_AT);
-    if (kq_warp_id() == KQ_PANEL_TILES) kq_prefetch_upcoming(args->own_weights);
-    kq_release_next();
-    if (work->routing.ids) kq_await_previous();
-    if (kq_thread() < KQ_MAX_PIECES) kq_pieces()[kq_thread()] = find_piece(work, kq_thread());
+    if (kq_warp_id() == KQ_STAGE_TILES) kq_prefetch_upcoming(args->own_weights);
+    kq_await_jobs(work);
+    if (kq_thread() < 2 * KQ_MAX_PIECES)
+        kq_pieces()[kq_thread()] = find_piece(work, kq_thread() / KQ_MAX_PIECES, kq_thread() % KQ_MAX_PIECES);
     kq_sync_block();
     const int warp = kq_uniform(kq_warp_id());
-    if (warp < KQ_PANEL_TILES + 2) kq_await_previous(); /* the weights need not wait */
-    if (warp >= KQ_PANEL_TILES) {
+    if (warp < KQ_STAGE_TILES + 2) kq_await_previous(); /* the weights need not wait */
+    if (warp >= KQ_STAGE_TILES) {
         KQ_KEEP_REGISTERS(24);
-        produce(work, n, warp - KQ_PANEL_TILES);
+        produce(work, n, warp - KQ_STAGE_TILES);
     } else {
         KQ_TAKE_REGISTERS(240);
         consume(args, n, kq_staged_codebooks(wanted, kq_shared() + KQ_HOPPER_CODEBOOK_AT));

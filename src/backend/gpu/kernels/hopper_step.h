@@ -13,42 +13,63 @@ typedef struct {
     int warpgroup;
 } kq_stage;
 
-/* With 128 tokens the two warpgroups take turns at the tensor cores, so that one's float work runs under the other's
- * products. */
-KQ_INLINE bool kq_takes_turns(const kq_format *format, int n) { return format->family == KQ_FAMILY_WIDE && n == 128; }
-
 /* Of the four floats that a lane reads for a pair of bundles, the one for sum j. */
 KQ_INLINE float kq_column_value(const kq_float_quad *four, int j) { return four->value[j / 4 % 2 * 2 + j % 2]; }
 
-KQ_INLINE void kq_add_wide_terms(const kq_format *format, int n, const kq_stage *stage, const kq_factors factors[2],
-                                 const float *dots, const float *min_sums, float *sums) {
-    kq_float_quad d;
-    KQ_UNROLL
-    for (int j = 0; j < KQ_MAX_SUMS; j++) {
-        if (j >= n / 2) break;
-        if (j % 8 == 0) d = ((const kq_float_quad *)stage->margin)[j / 2 + kq_lane_id() % 4];
-        const kq_factors own = factors[j / 2 % 2];
-        sums[j] += format->has_min
-                       ? kq_wide_term_with_min(own.d, own.dmin, kq_column_value(&d, j), dots[j], min_sums[j])
-                       : kq_term(own.d, kq_column_value(&d, j), dots[j]);
-    }
-}
+/* Some of the tokens, from sum `first` on. */
+typedef struct {
+    int first, sums;
+} kq_part;
 
-KQ_INLINE void kq_start_plane(int n, uint32_t bundles, uint32_t plane[8][4], bool is_signed, bool add, int *dots) {
-    kq_pin(plane, 32);
+KQ_INLINE bool kq_in_part(kq_part part, int sum) { return sum >= part.first && sum < part.first + part.sums; }
+
+KQ_INLINE void kq_start_plane(const kq_stage *stage, kq_part part, uint32_t plane[8][4], bool is_signed, bool add,
+                              int *dots) {
+    const uint32_t bundles = kq_shared_address(stage->bundles) + part.first / 4 * KQ_BUNDLE_BYTES;
     kq_wgmma_begin();
     KQ_UNROLL
     for (int k = 0; k < 8; k++)
-        kq_wgmma(dots, n, plane[k], is_signed, kq_swizzled_operand(bundles, KQ_BUNDLE_BYTES, k), true, add || k);
+        kq_wgmma(dots + part.first, 2 * part.sums, plane[k], is_signed,
+                 kq_swizzled_operand(bundles, KQ_BUNDLE_BYTES, k), true, add || k);
     kq_wgmma_commit();
 }
 
-/* The planes share their sums, which are raised between the two. That leaves registers for all the operands, so no
- * product waits for decoding. */
+/* The tensor cores wait for this, so half of it goes to the unit that multiplies. */
+KQ_INLINE void kq_raise_high_plane(const kq_format *format, kq_part part, int *dots) {
+    const uint32_t radix = kq_join_planes(format, 1, 0);
+    kq_pin(dots + part.first, part.sums);
+    KQ_UNROLL
+    for (int j = 0; j < KQ_MAX_SUMS; j++)
+        if (kq_in_part(part, j)) dots[j] = (int)(dots[j] * (j % 2 ? radix : radix + kq_hidden_zero()));
+    kq_pin(dots + part.first, part.sums);
+}
+
+KQ_INLINE void kq_add_wide_terms(const kq_format *format, const kq_stage *stage, kq_part part,
+                                 const kq_factors factors[2], int *dots, float *min_sums, float *sums) {
+    kq_pin(dots + part.first, part.sums);
+    if (format->has_min) kq_pin_floats(min_sums, part.sums);
+    kq_float_quad d;
+    KQ_UNROLL
+    for (int j = 0; j < KQ_MAX_SUMS; j++) {
+        if (!kq_in_part(part, j)) continue;
+        if (j % 8 == 0) d = ((const kq_float_quad *)stage->margin)[j / 2 + kq_lane_id() % 4];
+        const kq_factors own = factors[j / 2 % 2];
+        const float dot = (float)kq_join_planes(format, 0, dots[j]);
+        sums[j] += format->has_min ? kq_wide_term_with_min(own.d, own.dmin, kq_column_value(&d, j), dot, min_sums[j])
+                                   : kq_term(own.d, kq_column_value(&d, j), dot);
+    }
+    kq_pin_floats(sums + part.first, part.sums);
+}
+
+/* The two warpgroups take turns at the tensor cores, so that each decodes under the other's products.
+ *
+ * The planes share their sums, which leaves registers for all the operands. Unless mins need the rest, the tokens go in
+ * two parts, and one's sums are worked on under the other's products. */
 KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage *stage, float *sums) {
     const kq_format *format = &codec->format;
-    const int lane = kq_lane_id(), count = n / 2;
-    const uint32_t bundles = kq_shared_address(stage->bundles);
+    const bool two_planes = kq_has_high_plane(format);
+    const int lane = kq_lane_id(), count = n == 128 && two_planes && !format->has_min ? 2 : 1;
+    const kq_part parts[2] = {{0, n / 2 / count}, {n / 4, n / 4}};
     uint32_t high[8][4], low[8][4], mins[4];
     KQ_UNROLL
     for (size_t half = 0; half < 2; half++) {
@@ -58,36 +79,36 @@ KQ_INLINE void kq_wide_hopper_step(const kq_codec *codec, int n, const kq_stage 
         KQ_UNROLL
         for (int k = 0; k < 4; k++) kq_split_planes(format, decoded, k, false, high[4 * half + k], low[4 * half + k]);
     }
-    int whole[KQ_MAX_SUMS];
-    if (kq_takes_turns(format, n)) kq_await_turn(stage->warpgroup);
-    if (kq_has_high_plane(format)) {
-        kq_start_plane(n, bundles, high, kq_high_plane_signed(format), false, whole);
-        kq_pin(low, 32);
-        kq_wgmma_wait(0);
-        kq_pin(whole, count);
-        KQ_UNROLL
-        for (int j = 0; j < KQ_MAX_SUMS; j++)
-            if (j < count) whole[j] = kq_join_planes(format, whole[j], 0);
-        kq_pin(whole, count);
+    int dots[KQ_MAX_SUMS];
+    kq_await_turn(stage->warpgroup);
+    if (two_planes) kq_pin(high, 32);
+    KQ_UNROLL
+    for (int i = 0; i < 2; i++)
+        if (two_planes && i < count) kq_start_plane(stage, parts[i], high, kq_high_plane_signed(format), false, dots);
+    kq_pin(low, 32);
+    KQ_UNROLL
+    for (int i = 0; i < 2; i++) {
+        if (i >= count) continue;
+        if (two_planes) kq_wgmma_wait(count - 1), kq_raise_high_plane(format, parts[i], dots);
+        kq_start_plane(stage, parts[i], low, kq_low_plane_signed(format), two_planes, dots);
     }
-    kq_start_plane(n, bundles, low, kq_low_plane_signed(format), kq_has_high_plane(format), whole);
-    float min_sums[KQ_MAX_SUMS], dots[KQ_MAX_SUMS];
+    float min_sums[KQ_MAX_SUMS];
     if (format->has_min) {
         kq_pin(mins, 4);
         kq_wgmma_begin();
-        kq_wgmma_whole_f16(min_sums, n, mins, kq_swizzled_operand(bundles + KQ_BUNDLE_CODES, KQ_BUNDLE_BYTES, 0));
+        kq_wgmma_whole_f16(min_sums, n, mins,
+                           kq_swizzled_operand(kq_shared_address(stage->bundles), KQ_BUNDLE_BYTES, 8));
         kq_wgmma_commit();
     }
-    if (kq_takes_turns(format, n)) kq_give_turn(1 - stage->warpgroup);
+    kq_give_turn(1 - stage->warpgroup);
     const kq_factors factors[2] = {kq_wide_factors(codec, stage->weights, lane / 4 * 2),
                                    kq_wide_factors(codec, stage->weights, lane / 4 * 2 + 1)};
-    kq_wgmma_wait(0);
-    kq_pin(whole, count);
-    if (format->has_min) kq_pin_floats(min_sums, count);
     KQ_UNROLL
-    for (int j = 0; j < KQ_MAX_SUMS; j++)
-        if (j < count) dots[j] = (float)kq_join_planes(format, 0, whole[j]);
-    kq_add_wide_terms(format, n, stage, factors, dots, min_sums, sums);
+    for (int i = 0; i < 2; i++) {
+        if (i >= count) continue;
+        kq_wgmma_wait(count - 1 - i);
+        kq_add_wide_terms(format, stage, parts[i], factors, dots, min_sums, sums);
+    }
 }
 
 KQ_INLINE void kq_start_narrow_term(const kq_format *format, int n, const kq_stage *stage, const uint32_t *code,

@@ -11,6 +11,14 @@ KQ_INLINE kq_barrier *kq_stage_filled(int stage) { return (kq_barrier *)kq_share
 KQ_INLINE kq_barrier *kq_stage_emptied(int stage) { return kq_stage_filled(KQ_MAX_STAGES + stage); }
 KQ_INLINE kq_piece *kq_pieces(void) { return (kq_piece *)(kq_shared() + KQ_PIECES_AT); }
 
+/* Waits until the jobs are listed. The next kernel starts only then, so a later product can take the same jobs without
+ * waiting. */
+KQ_INLINE void kq_await_jobs(const kq_hopper_work *work) {
+    if (work->sorted_earlier) kq_see_earlier();
+    else if (work->routing.ids) kq_await_previous();
+    kq_release_next();
+}
+
 KQ_INLINE kq_piece kq_whole_piece(const kq_hopper_work *work, int panel, int job) {
     int product = 0;
     KQ_UNROLL

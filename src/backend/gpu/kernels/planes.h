@@ -87,17 +87,7 @@ KQ_INLINE void kq_split_planes(const kq_format *format, const kq_decoded decoded
                       high + i, low + i);
 }
 
-/* Four of eight bytes, by the four nibbles in half of a word. */
-KQ_INLINE uint32_t kq_select_half(const uint32_t table[2], uint32_t nibbles, int half) {
-#ifdef __CUDACC__
-    return kq_select_bytes(table, kq_half_word(nibbles, half));
-#else
-    return kq_permute(table[0], table[1], nibbles >> 16 * half & 0xffff);
-#endif
-}
-
-/* kq_split_planes for a format of few levels, which are scaled and split before they are looked up. The lookups leave
- * an octet's weights in the order 0 4 1 5 2 6 3 7. */
+/* kq_split_planes for a format of few levels, which are scaled and split before they are looked up. */
 KQ_INLINE void kq_look_up_planes(const kq_codec *codec, const kq_decoded decoded[2], int quarter, bool raised,
                                  uint32_t high[4], uint32_t low[4]) {
     KQ_UNROLL
@@ -109,8 +99,8 @@ KQ_INLINE void kq_look_up_planes(const kq_codec *codec, const kq_decoded decoded
                           tables[1] + i);
         KQ_UNROLL
         for (int half = 0; half < 2; half++) {
-            high[2 * half + row] = kq_select_half(tables[0], decoded[row].nibbles[quarter], half);
-            low[2 * half + row] = kq_select_half(tables[1], decoded[row].nibbles[quarter], half);
+            high[2 * half + row] = kq_select_interleaved(tables[0], decoded[row].nibbles[quarter], half);
+            low[2 * half + row] = kq_select_interleaved(tables[1], decoded[row].nibbles[quarter], half);
         }
     }
 }

@@ -79,9 +79,9 @@ KQ_INLINE void list_jobs(const sorter *sort, int32_t classes[2][KQ_MAX_TOKEN_GRO
 
 KQ_INLINE void sort_rows(const kq_quantize_args *args, int32_t *counters) {
     const kq_gpu_routing *routing = &args->routing;
-    const int buckets = routing->experts + 1, slice = KQ_DIVIDE_UP(routing->rows, args->sorters);
-    const sorter sort = {routing, counters, counters + buckets, kq_block() * slice,
-                         KQ_MIN((kq_block() + 1) * slice, routing->rows)};
+    const int buckets = routing->experts + 1, apart = args->sorters > 1; /* the first block then only lists the jobs */
+    const int slice = KQ_DIVIDE_UP(routing->rows, args->sorters - apart), end = (kq_block() + 1 - apart) * slice;
+    const sorter sort = {routing, counters, counters + buckets, KQ_MAX(end - slice, 0), KQ_MIN(end, routing->rows)};
     KQ_SHARED int32_t classes[2][KQ_MAX_TOKEN_GROUPS];
     if (kq_thread() < KQ_MAX_TOKEN_GROUPS) classes[0][kq_thread()] = classes[1][kq_thread()] = 0;
     for (int i = kq_thread(); i < 2 * buckets; i += kq_threads()) counters[i] = 0;

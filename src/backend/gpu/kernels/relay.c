@@ -81,34 +81,49 @@ KQ_INLINE kq_float_quad *sums_of(const kq_relay_args *args, int tile) {
     return (kq_float_quad *)(kq_shared() + (args->sums_at + tile * args->sum_bytes)) + kq_lane_id();
 }
 
+/* Waits until the step before has been added to this tile. */
+KQ_INLINE void await_sums(const kq_relay_args *args, const cursor *at, int tile) {
+    kq_barrier_wait(added(args, (at->stage ? at->stage : args->stages) - 1, tile), at->parity ^ !at->stage);
+}
+
 /* A gate's last sums are read by its weight's last item, so its next piece waits for that. */
 KQ_INLINE void receive(const kq_relay_args *args, const cursor *at, int tile, int groups, kq_float_quad *sums) {
-    const int before = !at->step && tile < args->gate_tiles ? tile + args->gate_tiles : tile;
-    kq_barrier_wait(added(args, (at->stage ? at->stage : args->stages) - 1, before), at->parity ^ !at->stage);
+    await_sums(args, at, !at->step && tile < args->gate_tiles ? tile + args->gate_tiles : tile);
     const kq_float_quad zero = {{0, 0, 0, 0}};
     KQ_UNROLL
     for (size_t group = 0; group < (size_t)groups; group++)
         sums[group] = at->step ? sums_of(args, tile)[group * KQ_WARP] : zero;
 }
 
-/* Storing the sums also shows that all loads from the stage have ended. */
-KQ_INLINE void take_item(const kq_relay_args *args, const kq_piece *piece, const cursor *at, int tile, int groups) {
+/* Adds an item to the sums, which are `relayed` or else the warp's own. */
+KQ_INLINE void add_item(const kq_relay_args *args, const cursor *at, int tile, int groups, bool relayed,
+                        kq_float_quad *sums) {
     const uint8_t *records = stage_at(args, at->stage);
     const uint8_t *weights = (const uint8_t *)__builtin_assume_aligned(
         records + (args->weights_at + tile * kq_tile_bytes(FORMAT, KQ_STEP)), 16);
     const kq_codebook codebooks = kq_staged_codebooks(args->work.codebooks, kq_shared() + KQ_HOPPER_CODEBOOK_AT);
     const bool holds = kq_holds_terms(FORMAT, groups);
-    kq_float_quad terms[8], sums[KQ_MAX_TOKEN_GROUPS];
+    kq_float_quad terms[8];
     kq_barrier_wait(kq_stage_filled(at->stage), at->parity);
     if (holds) kq_relay_step(KQ_CODEC, weights, codebooks, records, groups, terms);
-    receive(args, at, tile, groups, sums);
+    if (relayed) receive(args, at, tile, groups, sums);
     if (!holds) kq_relay_step(KQ_CODEC, weights, codebooks, records, groups, sums);
     KQ_UNROLL
     for (int i = 0; holds && i < 4 * groups * kq_step_terms(FORMAT); i++)
         sums[i / 4 % groups].value[i % 4] += terms[i / 4].value[i % 4];
+}
+
+KQ_INLINE void release(const kq_relay_args *args, const cursor *at, int tile) {
+    kq_sync_warp();
+    if (kq_lane_id() == 0)
+        kq_barrier_arrive(added(args, at->stage, tile)), kq_barrier_arrive(kq_stage_emptied(at->stage));
+}
+
+/* Storing the sums also shows that all loads from the stage have ended. */
+KQ_INLINE void pass_on(const kq_relay_args *args, const kq_piece *piece, const cursor *at, int tile, int groups,
+                       const kq_float_quad *sums) {
     KQ_UNROLL
     for (size_t group = 0; group < (size_t)groups; group++) sums_of(args, tile)[group * KQ_WARP] = sums[group];
-
     const int own = tile - args->gate_tiles;
     const bool ends = at->step == args->work.steps - 1 && own >= 0;
     float results[4 * KQ_MAX_TOKEN_GROUPS];
@@ -120,16 +135,32 @@ KQ_INLINE void take_item(const kq_relay_args *args, const kq_piece *piece, const
         for (int i = 0; i < 4 * groups; i++)
             results[i] = kq_silu(sums_of(args, own)[(size_t)i / 4 * KQ_WARP].value[i % 4]) * results[i];
     }
-    kq_sync_warp();
-    if (kq_lane_id() == 0)
-        kq_barrier_arrive(added(args, at->stage, tile)), kq_barrier_arrive(kq_stage_emptied(at->stage));
+    release(args, at, tile);
     if (ends) kq_finish_tile(&args->work, piece, own, groups * KQ_TOKEN_GROUP, results);
+}
+
+/* With a tile for each warp there is nothing to relay. */
+KQ_INLINE void take_whole_tile(const kq_relay_args *args, cursor *at, int tile, int groups, kq_float_quad *sums) {
+    const kq_float_quad zero = {{0, 0, 0, 0}};
+    KQ_UNROLL
+    for (int group = 0; group < groups; group++) sums[group] = zero;
+    KQ_NO_UNROLL
+    for (;; advance(args, at, 1)) {
+        add_item(args, at, tile, groups, false, sums);
+        if (at->step == args->work.steps - 1) break;
+        kq_yield_shared();
+        release(args, at, tile);
+    }
+    if (tile < args->gate_tiles) await_sums(args, at, tile + args->gate_tiles);
 }
 
 KQ_INLINE void take_items(const kq_relay_args *args, const kq_piece *piece, cursor *at, int *tile, int groups) {
     KQ_NO_UNROLL
     do {
-        take_item(args, piece, at, *tile, groups);
+        kq_float_quad sums[KQ_MAX_TOKEN_GROUPS];
+        if (args->tiles == args->consumers) take_whole_tile(args, at, *tile, groups, sums);
+        else add_item(args, at, *tile, groups, true, sums);
+        pass_on(args, piece, at, *tile, groups, sums);
         const bool wraps = *tile + args->tile_advance >= args->tiles;
         *tile += args->tile_advance - (wraps ? args->tiles : 0);
         advance(args, at, args->step_advance + wraps);
@@ -165,7 +196,6 @@ KQ_INLINE kq_piece find_piece(const kq_hopper_work *work, int index) {
 
 KQ_KERNEL(KQ_JOIN(kq_relay_, KQ_FORMAT), kq_relay_args, KQ_RELAY_THREADS, 1) {
     const kq_hopper_work *work = &args->work;
-    kq_release_next();
     const uint32_t codebook_word = kq_codebook_word(work->codebooks);
     if (kq_thread() < args->stages) {
         kq_copy_barrier_init(kq_stage_filled(kq_thread()), KQ_WARP + 1 + (args->gate_tiles > 0));
@@ -173,7 +203,7 @@ KQ_KERNEL(KQ_JOIN(kq_relay_, KQ_FORMAT), kq_relay_args, KQ_RELAY_THREADS, 1) {
     }
     if (kq_thread() < args->stages * args->tiles) kq_copy_barrier_init(added(args, 0, kq_thread()), 1);
     kq_stage_codebooks(work->codebooks, codebook_word, kq_shared() + KQ_HOPPER_CODEBOOK_AT);
-    if (work->routing.ids) kq_await_previous();
+    kq_await_jobs(work);
     if (kq_thread() < KQ_MAX_PIECES) kq_pieces()[kq_thread()] = find_piece(work, kq_thread());
     kq_sync_block();
     const int warp = kq_uniform(kq_warp_id()), producer = warp - KQ_RELAY_CONSUMERS;

@@ -97,6 +97,30 @@ KQ_INLINE void kq_decode_wide(const kq_codec *codec, const uint8_t *chunk, kq_co
     }
 }
 
+/* Some shortcuts rest on NVIDIA's lookups and its products of f16, which cost AMD's GPUs more than they would save. */
+#ifdef __HIP__
+enum { KQ_TAKES_SHORTCUTS = false };
+#else
+enum { KQ_TAKES_SHORTCUTS = true };
+#endif
+
+KQ_INLINE bool kq_interleaves(const kq_codec *codec) { return KQ_TAKES_SHORTCUTS && kq_has_few_levels(codec); }
+
+/* Half of an octet's lookups in eight bytes. It saves instructions to leave its weights in the order 0 4 1 5, 2 6 3 7.
+ */
+KQ_INLINE uint32_t kq_select_interleaved(const uint32_t table[2], uint32_t nibbles, int half) {
+#ifdef __CUDACC__
+    return kq_select_bytes(table, kq_half_word(nibbles, half));
+#else
+    return kq_permute(table[0], table[1], nibbles >> 16 * half & 0xffff);
+#endif
+}
+
+/* Half of an octet of activations, in the order that the format's weights come in. */
+KQ_INLINE uint32_t kq_matching_codes(const kq_codec *codec, const uint32_t octet[2], int half) {
+    return kq_interleaves(codec) ? kq_permute(octet[0], octet[1], half ? 0x7362 : 0x5140) : octet[half];
+}
+
 KQ_INLINE kq_factors kq_wide_factors(const kq_codec *codec, const uint8_t *chunk, int row) {
     const int bytes = codec->format.head_bytes;
     return kq_decode_head(codec, kq_load_small(chunk + (kq_wide_heads_at(&codec->format) + row * bytes), bytes), 0);

@@ -15,6 +15,7 @@ KQ_INLINE void kq_wide_vector_step(const kq_codec *codec, const uint8_t *chunk, 
     const kq_format *format = &codec->format;
     const int lane = kq_lane_id(), t = lane % 4;
     const kq_pair sums = ((const kq_pair *)(record + KQ_RECORD_SUMS))[t];
+    const uint32_t levels[2] = {codec->levels.word[0] + kq_hidden_zero(), codec->levels.word[1]};
     int dots[2] = {0, 0}, mins[2] = {0, 0};
     KQ_UNROLL
     for (int half = 0; half < 2; half++) {
@@ -31,9 +32,13 @@ KQ_INLINE void kq_wide_vector_step(const kq_codec *codec, const uint8_t *chunk, 
             for (int row = 0; row < 2; row++) {
                 int dot = -format->offset * sum;
                 KQ_UNROLL
-                for (int i = 0; i < 8; i++)
-                    if (i >= first && i < first + words)
-                        dot = kq_dot(decoded[row].code[i], false, codes[i / 4].word[i % 4], dot);
+                for (int i = 0; i < 8; i++) {
+                    if (i < first || i >= first + words) continue;
+                    const uint32_t code = kq_interleaves(codec)
+                                              ? kq_select_interleaved(levels, decoded[row].nibbles[i / 2], i % 2)
+                                              : decoded[row].code[i];
+                    dot = kq_dot(code, false, kq_matching_codes(codec, codes[i / 4].word + (i & 2), i % 2), dot);
+                }
                 dots[row] += dot * decoded[row].scale[first / 4];
                 mins[row] += sum * (int)decoded[row].min[first / 4];
             }

@@ -18,8 +18,7 @@ KQ_INLINE void kq_wide_step(const kq_codec *codec, const uint8_t *chunk, kq_code
     enum { ONES = 0x3c003c00 };
     const kq_format *format = &codec->format;
     const int lane = kq_lane_id(), g = lane / 4, t = lane % 4;
-    const bool interleaved = kq_has_few_levels(codec), raised = kq_raised_by(format),
-               sums_codes = raised || format->has_min;
+    const bool raised = KQ_TAKES_SHORTCUTS && kq_raised_by(format), sums_codes = raised || format->has_min;
     int high_sums[KQ_MAX_TOKEN_GROUPS][4] = {{0}}, low_sums[KQ_MAX_TOKEN_GROUPS][4] = {{0}};
     uint32_t mins[4] = {ONES, ONES, ONES, ONES}; /* a format with an offset has none */
     kq_pair sums[KQ_MAX_TOKEN_GROUPS];
@@ -44,13 +43,12 @@ KQ_INLINE void kq_wide_step(const kq_codec *codec, const uint8_t *chunk, kq_code
             if (format->has_min) kq_min_operands(decoded, mins + k / 2);
         }
         uint32_t high[4], low[4];
-        if (interleaved) kq_look_up_planes(codec, decoded, k % 4, raised, high, low);
+        if (kq_interleaves(codec)) kq_look_up_planes(codec, decoded, k % 4, raised, high, low);
         else kq_split_planes(format, decoded, k % 4, raised, high, low);
         KQ_UNROLL
         for (int group = 0; group < groups; group++) {
             const uint32_t *octet = &codes[k / 2 % 2][group].word[k % 2 ? 2 : 0];
-            const uint32_t b[2] = {interleaved ? kq_permute(octet[0], octet[1], 0x5140) : octet[0],
-                                   interleaved ? kq_permute(octet[0], octet[1], 0x7362) : octet[1]};
+            const uint32_t b[2] = {kq_matching_codes(codec, octet, 0), kq_matching_codes(codec, octet, 1)};
             if (kq_has_high_plane(format))
                 kq_mma(high_sums[group], high, !raised && kq_high_plane_signed(format), b, true);
             kq_mma(low_sums[group], low, !raised && kq_low_plane_signed(format), b, true);
@@ -65,7 +63,7 @@ KQ_INLINE void kq_wide_step(const kq_codec *codec, const uint8_t *chunk, kq_code
         KQ_UNROLL
         for (int i = 0; i < 4; i++) {
             const kq_factors own = factors[i / 2];
-            const uint32_t excess = kq_raised_by(format) * (int)min_sums[i % 2];
+            const uint32_t excess = raised ? kq_raised_by(format) * (int)min_sums[i % 2] : 0;
             const float dot = (float)(int)(kq_join_planes(format, high_sums[group][i], low_sums[group][i]) - excess);
             terms[group].value[i] = format->has_min
                                         ? kq_wide_term_with_min(own.d, own.dmin, column_d[i % 2], dot, min_sums[i])
