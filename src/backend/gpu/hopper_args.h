@@ -38,8 +38,8 @@ enum {
     KQ_HOPPER_SHARED = 227 * 1024,
     KQ_MAX_STAGES = 32,
     KQ_MAX_PIECES = 128,
-    KQ_PIECES_AT = 2 * KQ_MAX_STAGES * sizeof(uint64_t),
-    KQ_HOPPER_CODEBOOK_AT = KQ_PIECES_AT + 2 * KQ_MAX_PIECES * sizeof(kq_piece),
+    KQ_PIECES_AT = sizeof(uint64_t) * 2 * KQ_MAX_STAGES,
+    KQ_HOPPER_CODEBOOK_AT = KQ_PIECES_AT + sizeof(kq_piece) * 2 * KQ_MAX_PIECES,
 };
 
 /* ---- Jobs of up to 32 tokens. A stage is their records, the gates' tiles and the weights' tiles. ---- */
@@ -50,7 +50,7 @@ enum {
     KQ_RELAY_PRODUCERS = 2,  /* warps for the weights, and as many for the records */
     KQ_RELAY_THREADS = (KQ_RELAY_CONSUMERS + 2 * KQ_RELAY_PRODUCERS) * KQ_WARP,
     KQ_GROUP_RECORD_BYTES = KQ_TOKEN_GROUP * 320,
-    KQ_GROUP_SUM_BYTES = KQ_TOKEN_GROUP * KQ_TILE_ROWS * sizeof(float),
+    KQ_GROUP_SUM_BYTES = sizeof(float) * KQ_TOKEN_GROUP * KQ_TILE_ROWS,
 };
 
 /* Whether a warp has the registers to keep a step's terms until the steps before it have been added. */

@@ -63,7 +63,8 @@ KQ_INLINE void kq_levels_step(const kq_codec *codec, const uint8_t *chunk, const
     KQ_UNROLL
     for (int i = 0; i < 4 * groups; i++) {
         const float d = *(const float *)kq_staged_byte(records, i / 4, 2 * t + i % 2, 4, KQ_RECORD_WIDE_D % 64);
-        terms[i / 4].value[i % 4] = kq_term(factors[i / 2 % 2].d, d, (float)dots[i / 4][i % 4]);
+        const int dot = dots[i / 4][i % 4];
+        terms[i / 4].value[i % 4] = kq_term(factors[i / 2 % 2].d, d, (float)dot);
     }
 }
 
