@@ -140,7 +140,9 @@ KQ_INLINE void take_lone_row(const kq_matmul_args *args, const kq_gpu_product *p
                   piece = KQ_MIN(slab, input->slabs - 1) * SLAB_QUADS + lane % 8 * 2;
         const kq_float_quad weights[2] = {*(const kq_float_quad *)(product->side->data + kq_piece_at(piece, 0)),
                                           *(const kq_float_quad *)(product->side->data + kq_piece_at(piece + 1, 0))};
+#ifndef __HIP__ /* clang cannot unroll an open count of shuffles */
         KQ_UNROLL_BY(4)
+#endif
         for (int token = 0; token < tokens; token++) {
             const kq_float_quad *record =
                 (const kq_float_quad *)args->records[KQ_FAMILY_FLOAT] +
