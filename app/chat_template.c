@@ -10,10 +10,13 @@ kq_status open_chat_template(arm *model, kq_chat **chat) {
     if (model->flags.template_path) {
         const text read = read_input(&(options){.text_path = model->flags.template_path});
         json_t *settings = json_loadb(read.data, read.size, 0, NULL);
-        if (json_object_size(settings))
+        const bool is_json = json_object_size(settings);
+        json_decref(settings);
+        if (is_json) {
+            free(read.data);
             fail("%s is JSON, not a template; give a file of Jinja alone, such as chat_template.jinja",
                  model->flags.template_path);
-        json_decref(settings);
+        }
         buffer_append(&source, read.data, read.size);
         buffer_append(&source, "\n", 1); /* read_input took off the one that Jinja takes off */
         free(read.data);
