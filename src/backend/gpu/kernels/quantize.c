@@ -62,7 +62,8 @@ KQ_INLINE void list_jobs(const sorter *sort, int32_t classes[2][KQ_MAX_TOKEN_GRO
     const kq_gpu_routing *routing = sort->routing;
     for (int writes = routing->places != NULL; writes < 2; writes++) {
         for (int bucket = kq_thread(); bucket <= routing->experts; bucket += kq_threads()) {
-            const int end = bucket < routing->experts ? sort->ranks[bucket + 1] : routing->rows;
+            const int rows = routing->rows, next = sort->ranks[KQ_MIN(bucket + 1, routing->experts)];
+            const int end = bucket < routing->experts ? next : rows;
             for (int first = sort->ranks[bucket]; first < end; first += routing->job_rows) {
                 const kq_gpu_job job = {bucket - 1, first, KQ_MIN(routing->job_rows, end - first)};
                 const int size = KQ_MIN((job.count - 1) / KQ_TOKEN_GROUP, KQ_MAX_TOKEN_GROUPS - 1);
