@@ -114,9 +114,8 @@ KQ_INLINE void add_item(const kq_relay_args *args, const cursor *at, int tile, i
 }
 
 KQ_INLINE void release(const kq_relay_args *args, const cursor *at, int tile) {
-    kq_sync_warp();
-    if (kq_lane_id() == 0)
-        kq_barrier_arrive(added(args, at->stage, tile)), kq_barrier_arrive(kq_stage_emptied(at->stage));
+    kq_barrier_arrive(added(args, at->stage, tile));
+    kq_barrier_arrive(kq_stage_emptied(at->stage));
 }
 
 /* Storing the sums also shows that all loads from the stage have ended. */
@@ -199,9 +198,9 @@ KQ_KERNEL(KQ_JOIN(kq_relay_, KQ_FORMAT), kq_relay_args, KQ_RELAY_THREADS, 1) {
     const uint32_t codebook_word = kq_codebook_word(work->codebooks);
     if (kq_thread() < args->stages) {
         kq_copy_barrier_init(kq_stage_filled(kq_thread()), KQ_WARP + 1 + (args->gate_tiles > 0));
-        kq_copy_barrier_init(kq_stage_emptied(kq_thread()), args->tiles);
+        kq_copy_barrier_init(kq_stage_emptied(kq_thread()), args->tiles * KQ_WARP);
     }
-    if (kq_thread() < args->stages * args->tiles) kq_copy_barrier_init(added(args, 0, kq_thread()), 1);
+    if (kq_thread() < args->stages * args->tiles) kq_copy_barrier_init(added(args, 0, kq_thread()), KQ_WARP);
     kq_stage_codebooks(work->codebooks, codebook_word, kq_shared() + KQ_HOPPER_CODEBOOK_AT);
     kq_await_jobs(work);
     if (kq_thread() < KQ_MAX_PIECES) kq_pieces()[kq_thread()] = find_piece(work, kq_thread());
