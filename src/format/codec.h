@@ -91,9 +91,9 @@ KQ_INLINE uint32_t kq_split_head(const kq_codec *codec, const uint8_t *block) {
 KQ_INLINE kq_factors kq_decode_head(const kq_codec *codec, kq_lane head, int term) {
     kq_factors factors = {kq_float_lane_of(0), kq_float_lane_of(0)};
     if (codec->head_kind == KQ_HEAD_E8M0) {
-        /* 2^(e - 128), as a product because the least is subnormal and the largest is infinity's exponent. */
-        const kq_lane exponent = head & 255, low = exponent >> 1;
-        factors.d = kq_lane_float((low + 63) << 23) * kq_lane_float((exponent - low + 63) << 23);
+        /* 2^(e - 128). The second is right for the two that are subnormal, and too small for the others. */
+        const kq_lane exponent = head & 255;
+        factors.d = kq_max(kq_lane_float((exponent - 1) << 23), kq_lane_float((exponent + 1) << 21));
     } else if (codec->head_kind == KQ_HEAD_UE4M3) {
         /* The seven bits are an f16's, but for the exponent's bias. ggml reads the NaN code, 127, as zero. */
         const kq_lane code = head >> 8 * term & 255, is_number = ((code ^ 127) + 255) >> 8;

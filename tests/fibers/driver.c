@@ -54,6 +54,8 @@ int cuDeviceTotalMem_v2(size_t *bytes, int device) { return *bytes = memory_byte
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
     *value = attribute == KQ_CU_CAPABILITY_MAJOR   ? cards[device].major
              : attribute == KQ_CU_CAPABILITY_MINOR ? cards[device].minor
+             : attribute == KQ_CU_MEMORY_KILOHERTZ ? 1000000
+             : attribute == KQ_CU_MEMORY_BUS_BITS  ? 256
              : attribute == KQ_CU_MULTIPROCESSORS  ? cards[device].multiprocessors
                                                    : cards[device].shared_bytes;
     return 0;

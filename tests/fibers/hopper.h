@@ -49,6 +49,11 @@ static inline uint32_t kq_select_by_nibbles(const uint32_t table[2], uint32_t ni
     return selected;
 }
 
+static inline uint32_t kq_nanoseconds(void) {
+    static uint32_t now;
+    return now += 100;
+}
+
 KQ_INLINE void kq_await_turn(int turn) { fiber_named_barrier(turn, 2 * KQ_WARPGROUP, true); }
 KQ_INLINE void kq_give_turn(int turn) { fiber_named_barrier(turn, 2 * KQ_WARPGROUP, false); }
 

@@ -52,6 +52,19 @@ typedef struct {
 
 #define FOR_CACHE(args, name) ((args)->planes == 1 ? KQ_KERNEL_##name##_8 : KQ_KERNEL_##name##_16)
 
+/* A warp weighs its rows one after another, so tiles are as small as there are blocks for. */
+static choice split_by_span(const kq_gpu_queue *queue, kq_attention_args *args, int spans) {
+    enum { LEAST_ROWS = KQ_ATTENTION_THREADS / KQ_WARP };
+    const int64_t most_blocks = 2 * (int64_t)queue->gpu->multiprocessors;
+    args->part_spans = 1, args->row_parts = spans;
+    for (args->tile_rows = LEAST_ROWS;; args->tile_rows *= 2) {
+        args->row_tiles = count_row_tiles(queue->batch, args->sharing, args->tile_rows);
+        const int64_t items = (int64_t)args->row_tiles * args->kv_heads * spans;
+        if (items <= most_blocks || args->tile_rows == KQ_ATTENTION_ROWS)
+            return (choice){FOR_CACHE(args, attend_spans), (int)KQ_MIN(items, most_blocks)};
+    }
+}
+
 /* Splits the positions only as far as it takes to fill the GPU. */
 static choice choose(const kq_gpu_queue *queue, kq_attention_args *args) {
     const kq_gpu *gpu = queue->gpu;
@@ -68,11 +81,8 @@ static choice choose(const kq_gpu_queue *queue, kq_attention_args *args) {
         return (choice){FOR_CACHE(args, hopper_attend), large_tiles * groups, gpu->shared_bytes};
     }
     const size_t room = part_room(queue->limits) / (size_t)batch->tokens;
-    if (kq_is_decode(batch) || (tiles < gpu->multiprocessors / 2 && (size_t)spans <= room)) {
-        args->part_spans = 1, args->row_parts = spans;
-        return (choice){FOR_CACHE(args, attend_spans),
-                        (int)KQ_MIN((int64_t)tiles * spans, 2 * (int64_t)gpu->multiprocessors)};
-    }
+    if (kq_is_decode(batch) || (tiles < gpu->multiprocessors / 2 && (size_t)spans <= room))
+        return split_by_span(queue, args, spans);
     if (groups == 1 || tiles >= 2 * gpu->multiprocessors || (size_t)groups > room)
         return (choice){FOR_CACHE(args, attend), tiles};
     args->part_spans = KQ_SPAN_GROUP / KQ_SPAN, args->row_parts = groups;

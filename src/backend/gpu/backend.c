@@ -75,6 +75,7 @@ static kq_status start(kq_gpu *gpu, const kq_gpu_vendor *vendor, const char *var
     gpu->ordinal = card->handle;
     gpu->multiprocessors = card->multiprocessors;
     gpu->shared_bytes = card->shared_bytes;
+    gpu->bytes_a_nanosecond = card->bytes_a_nanosecond;
     gpu->hopper = card->hopper;
     gpu->shares_host_memory = card->shares_host_memory;
     KQ_TRY(KQ_DRIVE(gpu, context_retain, &gpu->context, gpu->ordinal));

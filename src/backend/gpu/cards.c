@@ -35,13 +35,16 @@ static kq_status start_nvidia(bool emulated, kq_driver *driver, int *count) {
 
 static kq_status describe_nvidia(const kq_driver *driver, int ordinal, bool emulated, kq_gpu_card *card) {
     char name[NAME_BYTES] = "";
-    int major = 0, minor = 0, result = identify(driver, ordinal, card, name);
+    int major = 0, minor = 0, kilohertz = 0, bus_bits = 0, result = identify(driver, ordinal, card, name);
     if (!result) result = driver->device_attribute(&major, KQ_CU_CAPABILITY_MAJOR, card->handle);
     if (!result) result = driver->device_attribute(&minor, KQ_CU_CAPABILITY_MINOR, card->handle);
     if (!result) result = driver->device_attribute(&card->multiprocessors, KQ_CU_MULTIPROCESSORS, card->handle);
     if (!result) result = driver->device_attribute(&card->shared_bytes, KQ_CU_MOST_SHARED_MEMORY, card->handle);
+    if (!result) result = driver->device_attribute(&kilohertz, KQ_CU_MEMORY_KILOHERTZ, card->handle);
+    if (!result) result = driver->device_attribute(&bus_bits, KQ_CU_MEMORY_BUS_BITS, card->handle);
     KQ_TRY(kq_driver_check(driver, result, "describing the device"));
 
+    card->bytes_a_nanosecond = (int)((int64_t)2 * kilohertz * (bus_bits / 8) / 1000000);
     const int capability = 10 * major + minor;
     card->image = emulated ? NULL : kq_gpu_best_image(capability, true);
     card->info.available = emulated || card->image;

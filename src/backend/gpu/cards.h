@@ -6,7 +6,7 @@
 
 typedef struct {
     kq_device_info info;
-    int handle, multiprocessors, shared_bytes;
+    int handle, multiprocessors, shared_bytes, bytes_a_nanosecond;
     bool hopper;             /* whether its code has Hopper's kernels */
     bool shares_host_memory; /* whether what it allocates may be taken from the host */
     const kq_gpu_image *image;

@@ -11,12 +11,18 @@ static size_t memory_bytes(const kq_op *whole, int context) {
     (void)context;
     const kq_delta_op *op = &whole->delta;
     const size_t size = (size_t)op->head_size;
-    return sizeof(float) * (op->value_heads * (size * size + KQ_DELTA_GAINS) + KQ_CONV_TAPS * size * all_heads(op));
+    return sizeof(float) * op->value_heads * (size * (size + (size_t)3 * KQ_CONV_TAPS) + KQ_DELTA_GAINS);
 }
 
 static size_t workspace_bytes(const kq_gpu *gpu, const kq_op *op, const kq_limits *limits) {
     (void)gpu;
     return sizeof(float) * limits->tokens * all_heads(&op->delta) * op->delta.head_size;
+}
+
+static int longest_run(const kq_batch *batch) {
+    int longest = 1;
+    for (int i = 0; i < batch->run_count && !kq_is_decode(batch); i++) longest = KQ_MAX(longest, batch->runs[i].count);
+    return longest;
 }
 
 static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
@@ -44,8 +50,10 @@ static kq_status launch(kq_gpu_queue *queue, const kq_op *whole) {
         .warp_tokens = KQ_MIN(KQ_DIVIDE_UP(tokens * all_heads(op), queue->gpu->multiprocessors * RESIDENT_WARPS),
                               KQ_DELTA_WARP_TOKENS),
     };
-    if (kq_is_decode(queue->batch))
-        return kq_gpu_launch(queue, KQ_KERNEL_delta_token, tokens * op->value_heads, 4 * size, 0, &args);
+    const int longest = longest_run(queue->batch);
+    if (longest <= KQ_DELTA_FEW)
+        return kq_gpu_launch(queue, longest == 1 ? KQ_KERNEL_delta_token : KQ_KERNEL_delta_few,
+                             queue->batch->run_count * op->value_heads, 4 * size, 0, &args);
 
     const int carrying = queue->batch->run_count * op->value_heads * parts;
     const int shared_floats = KQ_DELTA_CHUNK * 2 * (2 * size + KQ_DELTA_PART_ROWS) +

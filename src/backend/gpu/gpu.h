@@ -16,6 +16,7 @@ typedef struct {
     void *context, *stream;
 
     int multiprocessors, shared_bytes; /* the most for one block */
+    int bytes_a_nanosecond;            /* memory's nominal rate, on NVIDIA */
     bool hopper;                       /* whether the loaded code has Hopper's kernels */
     bool shares_host_memory;
     kq_gpu_modules modules;

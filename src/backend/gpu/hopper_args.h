@@ -54,7 +54,9 @@ enum {
 };
 
 /* Whether a warp has the registers to keep a step's terms until the steps before it have been added. */
-KQ_INLINE bool kq_holds_terms(const kq_format *format, int groups) { return kq_step_terms(format) * groups <= 8; }
+KQ_INLINE bool kq_holds_terms(const kq_format *format, int groups) {
+    return groups == 1 || kq_step_terms(format) * groups <= 8;
+}
 
 typedef struct {
     kq_hopper_work work;
@@ -63,6 +65,8 @@ typedef struct {
     int32_t tile_advance, step_advance; /* from one of a warp's items to its next */
     int32_t stages;
     int32_t added_at, sums_at, sum_bytes, stages_at, stage_bytes, weights_at;
+    int32_t step_nanoseconds; /* what memory takes to bring every block a step, or 0 for no pace */
+    int32_t lead_bytes;       /* of each tile, which a block asks for as it starts */
 } kq_relay_args;
 
 /* ---- Jobs of n = 64 or 128 tokens. A stage is a sheet's bundles and margin, and the weights' tiles. ---- */

@@ -88,10 +88,11 @@ void kq_cut_patches(kq_hopper_work *work, int panel_tiles, int job_rows) {
         product->first_panel = work->panels, work->panels += KQ_DIVIDE_UP(product->rows, panel_tiles * KQ_TILE_ROWS);
 }
 
+static bool relays(kq_hopper_kind kind) { return kind < KQ_HOPPER_64; }
 static int sheet_tokens(kq_hopper_kind kind) { return kind == KQ_HOPPER_64 ? 64 : 128; }
 
 static int64_t count_patches(const kq_hopper_work *work, kq_hopper_kind kind) {
-    return (int64_t)KQ_DIVIDE_UP(work->panels, kind == KQ_RELAY ? 1 : 2) * work->most_jobs;
+    return (int64_t)KQ_DIVIDE_UP(work->panels, relays(kind) ? 1 : 2) * work->most_jobs;
 }
 
 /* Narrower patches keep more multiprocessors busy, but decode the weights more often. */
@@ -106,19 +107,22 @@ static int64_t sheet_nanoseconds(const kq_gpu *gpu, const kq_hopper_launch *laun
     return (STARTING + patches * work.steps * step / gpu->multiprocessors) << launch->paired;
 }
 
+/* Routed rows are sorted into jobs of one size for all launches, so that decides. */
 static void choose_kernel(const kq_gpu *gpu, kq_hopper_launch *launch) {
     const kq_gpu_routing routing = launch->args.work.routing;
     kq_relay_args relay;
     int64_t least = INT64_MAX;
-    launch->kind = KQ_RELAY;
-    if (routing.ids ? routing.job_rows <= KQ_RELAY_TOKENS : routing.rows <= MOST_RELAYED)
+    launch->kind = KQ_HOPPER_128;
+    if (routing.ids ? routing.job_rows <= KQ_RELAY_TOKENS : routing.rows <= MOST_RELAYED) {
         least = kq_plan_relay(gpu, launch->format, &launch->args.work, &relay);
-    for (kq_hopper_kind kind = KQ_HOPPER_64; kind <= KQ_HOPPER_128; kind++) {
-        if (routing.ids ? routing.job_rows != sheet_tokens(kind) : routing.rows <= KQ_RELAY_TOKENS) continue;
+        launch->kind = relay.work.routing.job_rows <= KQ_TOKEN_GROUP ? KQ_RELAY_1 : KQ_RELAY_4;
+    }
+    for (kq_hopper_kind kind = KQ_HOPPER_64; !routing.ids && routing.rows > KQ_RELAY_TOKENS && kind <= KQ_HOPPER_128;
+         kind++) {
         const int64_t cost = sheet_nanoseconds(gpu, launch, kind);
         if (cost < least) least = cost, launch->kind = kind;
     }
-    if (launch->kind == KQ_RELAY) launch->args = relay;
+    if (relays(launch->kind)) launch->args = relay;
     else kq_cut_patches(&launch->args.work, KQ_PANEL_TILES, sheet_tokens(launch->kind));
 }
 
@@ -129,8 +133,8 @@ void kq_hopper_shape(const kq_gpu *gpu, kq_hopper_plan *plan, kq_quantize_args *
         work->codebooks.all = gpu->codebooks;
         choose_kernel(gpu, launch);
         const kq_family family = launch->format->family;
-        work->input = (launch->kind == KQ_RELAY ? quantize->records : quantize->sheets)[family];
-        if (launch->kind == KQ_RELAY) {
+        work->input = (relays(launch->kind) ? quantize->records : quantize->sheets)[family];
+        if (relays(launch->kind)) {
             quantize->forms |= KQ_RECORD_FORM(family);
             continue;
         }
@@ -181,7 +185,7 @@ kq_status kq_hopper_launch_all(kq_gpu_queue *queue, const kq_hopper_plan *plan, 
     for (int i = 0; i < 2 * plan->count; i++) {
         const kq_hopper_launch *launch = &plan->launches[i % plan->count];
         if (launch->gated != (i >= plan->count)) continue;
-        KQ_TRY(launch->kind == KQ_RELAY ? launch_relay(queue, launch) : launch_passes(queue, launch, handover));
+        KQ_TRY(relays(launch->kind) ? launch_relay(queue, launch) : launch_passes(queue, launch, handover));
     }
     return KQ_OK;
 }

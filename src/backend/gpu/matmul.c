@@ -139,7 +139,7 @@ static kq_status launch_quantize(kq_gpu_queue *queue, kq_quantize_args *args) {
     if (input->rows * input->steps > queue->gpu->multiprocessors * KQ_WARP)
         warps = KQ_MIN(KQ_DIVIDE_UP(input->steps, input->norm ? 2 : 4), MANY_ROWS_WARPS);
     if (args->sorters) warps = KQ_MAX(warps, SORTING_WARPS);
-    return kq_gpu_launch(queue, KQ_KERNEL_quantize, KQ_MAX(args->sorters, 1) + input->rows, warps * KQ_WARP, 0, args);
+    return kq_gpu_launch(queue, KQ_KERNEL_quantize, kq_leading_blocks(args) + input->rows, warps * KQ_WARP, 0, args);
 }
 
 static int record_forms(const kq_matmul_args *args) {

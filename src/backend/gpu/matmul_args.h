@@ -78,6 +78,8 @@ typedef struct {
     int32_t zero_count, sorters;
 } kq_quantize_args;
 
+KQ_INLINE int kq_leading_blocks(const kq_quantize_args *args) { return KQ_MAX(args->sorters, args->zero_count > 0); }
+
 typedef struct {
     kq_gpu_matrix side[2]; /* the weight, the gate */
     const float *bias;

@@ -50,6 +50,7 @@ typedef struct {
     float *part_values;
     int32_t part_spans; /* the work is split into parts of this many spans: 1, a group's, or 0 for no split */
     int32_t row_parts;  /* room for each row */
+    int32_t tile_rows;  /* at most, where each span is a part */
     int32_t row_tiles;  /* of all runs, for one KV head */
     int32_t *flags;     /* for Hopper: the groups merged so far by each warp of a row tile */
     int32_t flag_count;
@@ -61,14 +62,16 @@ enum {
     KQ_DELTA_PART_ROWS = 32, /* the rows of a state that one block carries through a run */
     KQ_DELTA_MAX_SIZE = 128,
     KQ_DELTA_GAINS = KQ_DELTA_MAX_SIZE / KQ_DELTA_PART_ROWS,
+    KQ_DELTA_FEW = 12, /* the longest run that one kernel takes */
     KQ_DELTA_THREADS = 256,
     KQ_DELTA_WARP_TOKENS = 4, /* the most that a warp convolves */
     KQ_DELTA_CHUNK = 16,      /* tokens */
     KQ_DELTA_RUN_THREADS = (KQ_DELTA_PART_ROWS / KQ_DELTA_WARP_ROWS + 1) * KQ_WARP,
 };
 
-/* A slot is S[head][value][key], then the inputs of the last positions, [position mod 4][channel], then each head's
- * gain, once for each part. A token never writes the inputs that it reads, so blocks may share channels. */
+/* A slot is S[head][value][key], then the inputs of the last positions, [position mod 4][head][query, key, value], then
+ * each head's gain, once for each part. Value heads that share a key head each keep its inputs, so that one can replace
+ * them before another has started. */
 typedef struct {
     const kq_gpu_step *step;
     kq_gpu_rows qkv, gate, alpha, beta, output;

@@ -23,7 +23,8 @@
     X(attention_16, attend_spans_16, false)        \
     X(attention_16, attend_16, true)               \
     X(attention_merge, attention_merge, false)     \
-    X(delta, delta_token, false)                   \
+    X(delta_short, delta_token, false)             \
+    X(delta_short, delta_few, false)               \
     X(delta, delta_convolve, false)                \
     X(delta, delta_finish, false)                  \
     X(delta_run, delta_run_32, false)              \
@@ -43,7 +44,7 @@
     X(hopper_measure, hopper_measure_products, false)
 
 /* Hopper has these for each quantized format. */
-typedef enum { KQ_RELAY, KQ_HOPPER_64, KQ_HOPPER_128, KQ_HOPPER_KINDS } kq_hopper_kind;
+typedef enum { KQ_RELAY_1, KQ_RELAY_4, KQ_HOPPER_64, KQ_HOPPER_128, KQ_HOPPER_KINDS } kq_hopper_kind;
 
 #define KQ_KERNEL_ID(module, name, cached) KQ_KERNEL_##name,
 typedef enum {

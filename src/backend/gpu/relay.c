@@ -1,10 +1,12 @@
-/* Planning the relay kernel: the size of its jobs and panels, and its shared memory. */
+/* Planning the relay kernel: the size of its jobs and panels, its shared memory and its pace. */
 #include "backend/gpu/matrices.h"
 
 enum {
     MOST_TILES = 20,
     ENOUGH_STAGES = 4,
-    ENOUGH_BYTES = 110 << 10, /* of weights in the stages: more requests only get in each other's way */
+    ENOUGH_BYTES = 110 << 10, /* of weights in the stages: without a pace, more only get in each other's way */
+    PACE_PER_MILLE = 915,     /* of memory's nominal rate: just under what it delivers */
+    LEAD_NANOSECONDS = 1000,
 };
 
 static int count_groups(const kq_relay_args *args) { return KQ_DIVIDE_UP(args->work.routing.job_rows, KQ_TOKEN_GROUP); }
@@ -15,6 +17,9 @@ static int64_t block_steps(const kq_gpu *gpu, const kq_hopper_work *work) {
     if (!work->routing.ids) return KQ_DIVIDE_UP((int64_t)work->panels * work->most_jobs, blocks) * work->steps;
     return ((int64_t)work->panels * KQ_MIN(work->most_jobs, work->routing.experts) + blocks) * work->steps / blocks;
 }
+
+/* Whether it is known what each block takes from memory. */
+static bool is_paced(const kq_hopper_work *work) { return work->streams && !work->routing.ids; }
 
 /* Leaves fewer than two stages if it cannot be done. */
 static void lay_out(const kq_gpu *gpu, const kq_format *format, kq_relay_args *args) {
@@ -29,7 +34,8 @@ static void lay_out(const kq_gpu *gpu, const kq_format *format, kq_relay_args *a
     args->stages_at = KQ_ROUND_UP(args->sums_at + args->tiles * args->sum_bytes, 128);
     args->weights_at = count_groups(args) * KQ_GROUP_RECORD_BYTES;
     args->stage_bytes = KQ_ROUND_UP(args->weights_at + args->tiles * step_bytes, 128);
-    const int enough = KQ_MAX(KQ_DIVIDE_UP(ENOUGH_BYTES, args->tiles * step_bytes), ENOUGH_STAGES);
+    const int enough =
+        KQ_MAX(KQ_DIVIDE_UP(is_paced(work) ? KQ_HOPPER_SHARED : ENOUGH_BYTES, args->tiles * step_bytes), ENOUGH_STAGES);
     args->stages = KQ_MIN(KQ_MIN((KQ_HOPPER_SHARED - args->stages_at) / args->stage_bytes, enough),
                           KQ_MIN(KQ_MAX_STAGES, KQ_RELAY_THREADS / args->tiles));
     args->consumers = KQ_MIN(KQ_RELAY_CONSUMERS, args->stages * args->tiles);
@@ -47,6 +53,14 @@ static int64_t nanoseconds(const kq_gpu *gpu, const kq_format *format, const kq_
     const int ahead = KQ_MAX(args->stages - KQ_DIVIDE_UP(args->consumers, args->tiles), 1);
     const int step = KQ_MAX(KQ_MAX(args->tiles * item, chained), MEMORY_DELAY / ahead) + groups * GROUP_FETCHING;
     return STARTING + block_steps(gpu, &args->work) * step;
+}
+
+static void set_pace(const kq_gpu *gpu, const kq_format *format, kq_relay_args *args) {
+    const int step_bytes = kq_tile_bytes(format, KQ_STEP), blocks = KQ_MIN(args->work.panels, gpu->multiprocessors);
+    const int rate = KQ_MAX(gpu->bytes_a_nanosecond * PACE_PER_MILLE / 1000, 1);
+    args->step_nanoseconds = blocks * args->tiles * step_bytes / rate;
+    args->lead_bytes =
+        KQ_MIN(LEAD_NANOSECONDS * rate / (blocks * args->tiles) / 16 * 16, args->work.steps * step_bytes);
 }
 
 int64_t kq_plan_relay(const kq_gpu *gpu, const kq_format *format, const kq_hopper_work *work, kq_relay_args *best) {
@@ -67,5 +81,6 @@ int64_t kq_plan_relay(const kq_gpu *gpu, const kq_format *format, const kq_hoppe
             if (cost < least) least = cost, *best = args;
         }
     }
+    if (is_paced(&best->work)) set_pace(gpu, format, best);
     return least;
 }

@@ -194,9 +194,9 @@ KQ_INLINE void store_values(const block_work *work, int index, int part, int row
                                     result_channel(part, i)] = four[i];
 }
 
-KQ_INLINE block_work find_work(const kq_attention_args *args, block_memory *shared, int item) {
+KQ_INLINE block_work find_work(const kq_attention_args *args, block_memory *shared, int item, int tile_rows) {
     const int kv_head = item % args->kv_heads;
-    const kq_row_tile tile = kq_find_row_tile(args, item / args->kv_heads, ROWS);
+    const kq_row_tile tile = kq_find_row_tile(args, item / args->kv_heads, tile_rows);
     const block_work work = {args, shared, tile, kv_head, kq_row_index(args, kv_head, tile.run.first, tile.first)};
     return work;
 }
@@ -211,7 +211,7 @@ KQ_KERNEL(KQ_JOIN(kq_attend_spans_, KQ_CACHE_BITS), kq_attention_args, KQ_ATTENT
     kq_release_next();
     const int tiles = args->row_tiles * args->kv_heads, items = tiles * (args->step->last_position / KQ_SPAN + 1);
     for (int item = kq_block(); item < items; item += kq_blocks()) {
-        const block_work work = find_work(args, &shared, item % tiles);
+        const block_work work = find_work(args, &shared, item % tiles, args->tile_rows);
         const int index = item / tiles;
         if (index >= visible_spans(&work)) continue;
         const uint8_t *span = kq_span_at(args, PLANES, work.tile.run.slot, work.kv_head, index);
@@ -313,7 +313,7 @@ KQ_KERNEL(KQ_JOIN(kq_attend_, KQ_CACHE_BITS), kq_attention_args, KQ_ATTENTION_TH
     kq_begin();
     /* Later rows see more, so they start first. */
     const int tiles = args->row_tiles * args->kv_heads, index = kq_block() / tiles;
-    const block_work work = find_work(args, &shared, tiles - 1 - kq_block() % tiles);
+    const block_work work = find_work(args, &shared, tiles - 1 - kq_block() % tiles, ROWS);
     const int spans = visible_spans(&work);
     const row_facts facts = load_row_facts(&work);
     kq_softmax total = {KQ_NO_MAX, 0}; /* lane i keeps row i */

@@ -45,14 +45,7 @@ KQ_INLINE void feed(const kq_delta_args *args, const block_work *work) {
             kq_copy_start(work->shared->filled + chunk % 2, buffer_at(size, chunk % 2) + (size_t)(kind * CHUNK * size),
                           source, tokens * width * 4, false);
         }
-        const float decay = kq_decay(alpha, bias, decay_rate);
-        float decayed = 1;
-        KQ_UNROLL
-        for (int i = 0; i < CHUNK; i++) {
-            const float next = gain * kq_shuffle_float(decay, i);
-            if (i < tokens && lane == i) decayed = next;
-            if (i < tokens) gain = next < KQ_LEAST_GAIN ? 1 : next;
-        }
+        const float decayed = kq_decay_along(&gain, kq_decay(alpha, bias, decay_rate), tokens, CHUNK);
         if (lane <= CHUNK) work->shared->scalars[chunk % 2][lane] = kq_scalars_of(decayed, beta, size);
         kq_sync_block();
         done += tokens;

@@ -1,4 +1,4 @@
-/* The steps of the delta op that its one-token kernel and its many-token kernels share. */
+/* The steps of the delta op that the kernels for short and for long runs share. */
 #pragma once
 
 #include "backend/gpu/kernels/primitives.h"
@@ -6,21 +6,22 @@
 
 enum { KQ_DELTA_QUADS = KQ_DELTA_MAX_SIZE / (KQ_DELTA_CHAINS * KQ_DELTA_RUN) };
 
-KQ_INLINE int kq_delta_channels(const kq_delta_args *args) {
-    return (2 * args->key_heads + args->value_heads) * args->head_size;
+/* Where a value head's query (0), key (1) or value (2) starts in a token's inputs. */
+KQ_INLINE int kq_delta_channel(const kq_delta_args *args, int head, int kind) {
+    return (kind * args->key_heads + (kind < 2 ? head % args->key_heads : head)) * args->head_size;
 }
 
 KQ_INLINE float *kq_delta_state(const kq_delta_args *args, int slot, int head) {
     return (float *)(args->memory + slot * args->slot_bytes) + (size_t)head * args->head_size * args->head_size;
 }
 
-KQ_INLINE float *kq_delta_history(const kq_delta_args *args, int slot, int position) {
-    return kq_delta_state(args, slot, args->value_heads) +
-           (size_t)(position & (KQ_CONV_TAPS - 1)) * kq_delta_channels(args);
+KQ_INLINE float *kq_delta_history(const kq_delta_args *args, int slot, int position, int head, int kind) {
+    const int vector = ((position & (KQ_CONV_TAPS - 1)) * args->value_heads + head) * 3 + kind;
+    return kq_delta_state(args, slot, args->value_heads) + (size_t)(vector * args->head_size);
 }
 
 KQ_INLINE float *kq_delta_gains(const kq_delta_args *args, int slot, int head) {
-    return kq_delta_history(args, slot, KQ_CONV_TAPS - 1) + (kq_delta_channels(args) + head * KQ_DELTA_GAINS);
+    return kq_delta_history(args, slot, KQ_CONV_TAPS - 1, args->value_heads, 0) + (size_t)(head * KQ_DELTA_GAINS);
 }
 
 /* The convolved inputs: [query or key head][token][channel], and then [value head][part][token][channel of the part].
@@ -118,6 +119,18 @@ KQ_INLINE kq_delta_scalars kq_scalars_of(float decayed_gain, float beta, int siz
     return scalars;
 }
 
+/* Lane i has token i's decay, and gets its decayed gain; those past `tokens` get 1. *gain goes on to the last one's. */
+KQ_INLINE float kq_decay_along(float *gain, float decay, int tokens, int most) {
+    float decayed = 1;
+    KQ_UNROLL
+    for (int i = 0; i < most; i++) {
+        const float next = *gain * (most > 1 ? kq_shuffle_float(decay, i) : decay);
+        if (i < tokens && kq_lane_id() == i) decayed = next;
+        if (i < tokens) *gain = next < KQ_LEAST_GAIN ? 1 : next;
+    }
+    return decayed;
+}
+
 /* The lane's four consecutive channels of a head, or zeros past its end. */
 KQ_INLINE kq_float_quad kq_load_four(const float *vector, int size) {
     kq_float_quad four = {{0, 0, 0, 0}};
@@ -127,6 +140,13 @@ KQ_INLINE kq_float_quad kq_load_four(const float *vector, int size) {
 
 KQ_INLINE void kq_store_four(float *vector, int size, kq_float_quad four) {
     if (4 * kq_lane_id() < size) ((kq_float_quad *)vector)[kq_lane_id()] = four;
+}
+
+KQ_INLINE kq_float_quad kq_l2_normalized(const kq_delta_args *args, kq_float_quad x) {
+    const float factor = kq_l2_factor(kq_sum_of_squares(x.value, 4), args->epsilon);
+    KQ_UNROLL
+    for (int i = 0; i < 4; i++) x.value[i] *= factor;
+    return x;
 }
 
 KQ_INLINE kq_float_quad kq_gated_norm(const kq_delta_args *args, kq_float_quad x, kq_float_quad norm,

@@ -106,6 +106,13 @@ KQ_INLINE void kq_arrive_after_copies(kq_barrier *barrier) {
     asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(kq_shared_address(barrier)) : "memory");
 }
 
+/* A clock that wraps around. */
+KQ_INLINE uint32_t kq_nanoseconds(void) {
+    uint32_t now;
+    asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+    return now;
+}
+
 /* Two warpgroups take turns: one awaits turn 0 or 1, and the other gives it. */
 KQ_INLINE void kq_await_turn(int turn) { asm volatile("bar.sync %0, 256;" ::"r"(1 + turn) : "memory"); }
 KQ_INLINE void kq_give_turn(int turn) { asm volatile("bar.arrive %0, 256;" ::"r"(1 + turn) : "memory"); }

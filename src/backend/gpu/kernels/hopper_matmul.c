@@ -112,7 +112,7 @@ KQ_INLINE void consume(const kq_hopper_args *args, int n, kq_codebook codebooks)
             kq_barrier_arrive(kq_stage_emptied(index));
         }
         if (kq_uniform(piece->end_step) < args->work.steps) hand_over(args, n, kq_block(), sums, false);
-        else kq_finish_tile(&args->work, piece, warp % KQ_PANEL_TILES, n, sums);
+        else kq_finish_tile(&args->work, piece, warp % KQ_PANEL_TILES, piece->job.count, n, sums);
     }
 }
 

@@ -41,14 +41,16 @@ KQ_INLINE size_t kq_piece_offset(const kq_hopper_work *work, const kq_piece *pie
            (size_t)(piece->first_tile * work->steps) * kq_tile_bytes(&KQ_CODEC->format, KQ_STEP);
 }
 
-/* Ends a tile of a piece for its first n tokens. Sum 4j + 2r + c is row 2g + r and token 8j + 2t + c. */
-KQ_INLINE void kq_finish_tile(const kq_hopper_work *work, const kq_piece *piece, int tile, int n, float *sums) {
+/* Ends a tile of a piece for its first `count` tokens, of at most n. Sum 4j + 2r + c is row 2g + r and token 8j + 2t +
+ * c. */
+KQ_INLINE void kq_finish_tile(const kq_hopper_work *work, const kq_piece *piece, int tile, int count, int n,
+                              float *sums) {
     enum { AT_ONCE = 16 }; /* loads in flight */
     const kq_hopper_product *product = &work->products[piece->product];
     const kq_gpu_job job = piece->job;
     const int row = (piece->first_tile + tile) * KQ_TILE_ROWS + kq_lane_id() / 4 * 2;
     if (row >= product->rows) return;
-    const int token = kq_lane_id() % 4 * 2, tokens = job.count - token;
+    const int token = kq_lane_id() % 4 * 2, tokens = count - token;
     const unsigned stride = (unsigned)(product->output.stride / 2);
     kq_float_pair *output = (kq_float_pair *)(product->output.data + row);
     if (product->bias) {

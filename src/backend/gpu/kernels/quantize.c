@@ -97,7 +97,7 @@ KQ_INLINE void sort_rows(const kq_quantize_args *args, int32_t *counters) {
 
 KQ_INLINE void quantize_row(const kq_quantize_args *args, bool plain, int wanted, float *squares) {
     const kq_gpu_input *input = &args->input;
-    const int row = kq_block() - KQ_MAX(args->sorters, 1), copies = args->routing.input_divisor;
+    const int row = kq_block() - kq_leading_blocks(args), copies = args->routing.input_divisor;
     const kq_first_steps norm = kq_first_norm(input, plain);
     const kq_row_work work = kq_row_work_of(input, row, plain);
     kq_begin();
@@ -113,7 +113,7 @@ KQ_INLINE void quantize_row(const kq_quantize_args *args, bool plain, int wanted
 
 KQ_KERNEL(kq_quantize, kq_quantize_args, KQ_QUANTIZE_THREADS, 1) {
     KQ_SHARED int32_t scratch[KQ_SHARED_COUNTERS];
-    if (kq_block() >= KQ_MAX(args->sorters, 1)) {
+    if (kq_block() >= kq_leading_blocks(args)) {
         enum { RECORDS = KQ_RECORD_FORM(KQ_FAMILY_WIDE), SHEETS = KQ_SHEET_FORM(KQ_FAMILY_WIDE) };
         float *squares = (float *)scratch;
         if (!args->input.plain) quantize_row(args, false, args->forms, squares);

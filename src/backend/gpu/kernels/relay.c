@@ -8,6 +8,11 @@
 
 #define FORMAT (&KQ_CODEC->format)
 
+enum {
+    MOST_CREDIT = 500,    /* nanoseconds that a block may catch up on */
+    LONGEST_WAIT = 20000, /* for a turn, in case the clock is set back */
+};
+
 /* A step of the current piece, or of one to come, and its stage. */
 typedef struct {
     int step, stage, parity;
@@ -27,13 +32,25 @@ KQ_INLINE kq_barrier *added(const kq_relay_args *args, int stage, int tile) {
     return (kq_barrier *)(kq_shared() + args->added_at) + (stage * args->tiles + tile);
 }
 
-KQ_INLINE void fetch_weights(const kq_relay_args *args, const kq_piece *piece, cursor *at) {
+/* The first piece is one last step without weights, records or results. It brings the code into the instruction cache
+ * while the input is not ready: behind the weights, each miss would take a microsecond. */
+KQ_INLINE bool is_rehearsal(const kq_piece *piece) { return piece->first_step; }
+
+/* Weights asked for faster than memory delivers them only make a queue, in which the kernels before this one wait too. */
+KQ_INLINE void await_turn(const kq_relay_args *args, uint32_t *due) {
+    uint32_t now = kq_nanoseconds();
+    while (*due - now - 1 < LONGEST_WAIT) now = kq_nanoseconds();
+    *due = (now - *due > MOST_CREDIT ? now - MOST_CREDIT : *due) + KQ_RELAY_PRODUCERS * args->step_nanoseconds;
+}
+
+KQ_INLINE void fetch_weights(const kq_relay_args *args, const kq_piece *piece, cursor *at, uint32_t *due) {
     const kq_hopper_work *work = &args->work;
     const kq_hopper_product *product = &work->products[piece->product];
-    const int bytes = kq_tile_bytes(FORMAT, KQ_STEP), tiles = kq_piece_tiles(work, piece);
+    const int bytes = kq_tile_bytes(FORMAT, KQ_STEP), tiles = is_rehearsal(piece) ? 0 : kq_piece_tiles(work, piece);
     const size_t offset = kq_piece_offset(work, piece);
     for (; at->step < work->steps; advance(args, at, KQ_RELAY_PRODUCERS)) {
         kq_barrier_wait(kq_stage_emptied(at->stage), !at->parity);
+        if (tiles) await_turn(args, due);
         KQ_NO_UNROLL
         for (int side = args->gate_tiles > 0; side >= 0; side--)
             kq_copy_pieces_start(kq_stage_filled(at->stage),
@@ -47,6 +64,8 @@ KQ_INLINE void fetch_records(const kq_relay_args *args, const kq_piece *piece, c
     const kq_hopper_work *work = &args->work;
     const int row = kq_lane_id() / 4, byte = kq_lane_id() % 4 * 16, bytes = kq_record_bytes(FORMAT->family);
     const kq_gpu_job job = piece->job;
+    const int rows = is_rehearsal(piece) ? 0 : job.count;
+    if (rows) kq_await_previous();
     uint32_t first[KQ_MAX_TOKEN_GROUPS];
     KQ_UNROLL
     for (int group = 0; group < KQ_MAX_TOKEN_GROUPS; group++)
@@ -55,7 +74,7 @@ KQ_INLINE void fetch_records(const kq_relay_args *args, const kq_piece *piece, c
         kq_barrier_wait(kq_stage_emptied(at->stage), !at->parity);
         KQ_UNROLL
         for (int group = 0; group < KQ_MAX_TOKEN_GROUPS; group++) {
-            if (group * KQ_TOKEN_GROUP + row >= job.count) break;
+            if (group * KQ_TOKEN_GROUP + row >= rows) break;
             const uint8_t *record = work->input + (size_t)(first[group] + at->step) * bytes;
             KQ_UNROLL
             for (int line = 0; line < bytes / 64; line++)
@@ -68,11 +87,11 @@ KQ_INLINE void fetch_records(const kq_relay_args *args, const kq_piece *piece, c
 
 /* Those of a kind take the steps by turns. */
 KQ_INLINE void produce(const kq_relay_args *args, bool weights, int producer) {
-    if (!weights) kq_await_previous();
-    cursor at = {producer, producer, 0};
+    cursor at = {args->work.steps - 1 + producer, producer, 0};
+    uint32_t due = kq_nanoseconds() + (producer ? 0 : args->step_nanoseconds) - MOST_CREDIT;
     for (const kq_piece *piece = kq_pieces(); piece->job.count; piece++, at.step -= args->work.steps) {
         if (at.step >= args->work.steps) continue;
-        if (weights) fetch_weights(args, piece, &at);
+        if (weights) fetch_weights(args, piece, &at, &due);
         else fetch_records(args, piece, &at);
     }
 }
@@ -81,14 +100,16 @@ KQ_INLINE kq_float_quad *sums_of(const kq_relay_args *args, int tile) {
     return (kq_float_quad *)(kq_shared() + (args->sums_at + tile * args->sum_bytes)) + kq_lane_id();
 }
 
-/* Waits until the step before has been added to this tile. */
-KQ_INLINE void await_sums(const kq_relay_args *args, const cursor *at, int tile) {
-    kq_barrier_wait(added(args, (at->stage ? at->stage : args->stages) - 1, tile), at->parity ^ !at->stage);
+/* Waits until the step before has been added to this tile, or to `all`. */
+KQ_INLINE void await_sums(const kq_relay_args *args, const cursor *at, int tile, bool all) {
+    const int stage = (at->stage ? at->stage : args->stages) - 1;
+    kq_barrier_wait(all ? kq_stage_emptied(stage) : added(args, stage, tile), at->parity ^ !at->stage);
 }
 
-/* A gate's last sums are read by its weight's last item, so its next piece waits for that. */
+/* A gate's last sums are read by its weight's last item, so its next piece waits for that. The weight's own barrier
+ * would not do: it can go on to its next phase without the gate. */
 KQ_INLINE void receive(const kq_relay_args *args, const cursor *at, int tile, int groups, kq_float_quad *sums) {
-    await_sums(args, at, !at->step && tile < args->gate_tiles ? tile + args->gate_tiles : tile);
+    await_sums(args, at, tile, !at->step && tile < args->gate_tiles);
     const kq_float_quad zero = {{0, 0, 0, 0}};
     KQ_UNROLL
     for (size_t group = 0; group < (size_t)groups; group++)
@@ -103,7 +124,7 @@ KQ_INLINE void add_item(const kq_relay_args *args, const cursor *at, int tile, i
         records + (args->weights_at + tile * kq_tile_bytes(FORMAT, KQ_STEP)), 16);
     const kq_codebook codebooks = kq_staged_codebooks(args->work.codebooks, kq_shared() + KQ_HOPPER_CODEBOOK_AT);
     const bool holds = kq_holds_terms(FORMAT, groups);
-    kq_float_quad terms[8];
+    kq_float_quad terms[16];
     kq_barrier_wait(kq_stage_filled(at->stage), at->parity);
     if (holds) kq_relay_step(KQ_CODEC, weights, codebooks, records, groups, terms);
     if (relayed) receive(args, at, tile, groups, sums);
@@ -114,8 +135,8 @@ KQ_INLINE void add_item(const kq_relay_args *args, const cursor *at, int tile, i
 }
 
 KQ_INLINE void release(const kq_relay_args *args, const cursor *at, int tile) {
-    kq_barrier_arrive(added(args, at->stage, tile));
     kq_barrier_arrive(kq_stage_emptied(at->stage));
+    kq_barrier_arrive(added(args, at->stage, tile));
 }
 
 /* Storing the sums also shows that all loads from the stage have ended. */
@@ -135,7 +156,7 @@ KQ_INLINE void pass_on(const kq_relay_args *args, const kq_piece *piece, const c
             results[i] = kq_silu(sums_of(args, own)[(size_t)i / 4 * KQ_WARP].value[i % 4]) * results[i];
     }
     release(args, at, tile);
-    if (ends) kq_finish_tile(&args->work, piece, own, groups * KQ_TOKEN_GROUP, results);
+    if (ends) kq_finish_tile(&args->work, piece, own, is_rehearsal(piece) ? 0 : piece->job.count, groups * KQ_TOKEN_GROUP, results);
 }
 
 /* With a tile for each warp there is nothing to relay. */
@@ -150,7 +171,7 @@ KQ_INLINE void take_whole_tile(const kq_relay_args *args, cursor *at, int tile, 
         kq_yield_shared();
         release(args, at, tile);
     }
-    if (tile < args->gate_tiles) await_sums(args, at, tile + args->gate_tiles);
+    if (tile < args->gate_tiles) await_sums(args, at, tile + args->gate_tiles, false);
 }
 
 KQ_INLINE void take_items(const kq_relay_args *args, const kq_piece *piece, cursor *at, int *tile, int groups) {
@@ -166,17 +187,17 @@ KQ_INLINE void take_items(const kq_relay_args *args, const kq_piece *piece, curs
     } while (at->step < args->work.steps);
 }
 
-KQ_INLINE void consume(const kq_relay_args *args, int warp) {
+KQ_INLINE void consume(const kq_relay_args *args, int warp, int most_groups) {
     if (warp >= args->consumers) return;
     const int step = (int)((unsigned)warp / (unsigned)args->tiles);
     int tile = warp - step * args->tiles;
-    cursor at = {step, step, 0};
-    kq_await_previous();
+    cursor at = {args->work.steps - 1 + step, step, 0};
     for (const kq_piece *piece = kq_pieces();; piece++, at.step -= args->work.steps) {
         const int tokens = kq_uniform(piece->job.count);
         if (!tokens) return;
         if (at.step >= args->work.steps) continue;
-        if (tokens <= KQ_TOKEN_GROUP) take_items(args, piece, &at, &tile, 1);
+        if (!is_rehearsal(piece)) kq_await_previous();
+        if (most_groups == 1 || tokens <= KQ_TOKEN_GROUP) take_items(args, piece, &at, &tile, 1);
         else if (tokens <= 2 * KQ_TOKEN_GROUP) take_items(args, piece, &at, &tile, 2);
         else if (tokens <= 3 * KQ_TOKEN_GROUP) take_items(args, piece, &at, &tile, 3);
         else take_items(args, piece, &at, &tile, 4);
@@ -186,31 +207,54 @@ KQ_INLINE void consume(const kq_relay_args *args, int warp) {
 /* A matrix's jobs run at the same time, and share its weights in the cache. Experts' jobs come largest first, so that
  * taking them in order gives all blocks alike. */
 KQ_INLINE kq_piece find_piece(const kq_hopper_work *work, int index) {
-    const int jobs = kq_job_count(&work->routing, work->most_jobs), patch = kq_block() + index * kq_blocks();
+    const int jobs = kq_job_count(&work->routing, work->most_jobs), patch = kq_block() + KQ_MAX(index - 1, 0) * kq_blocks();
     const kq_piece none = {{0}};
     if (patch >= jobs * work->panels) return none;
     const unsigned run = work->routing.ids ? work->panels : jobs, major = patch / run, minor = patch % run;
-    return kq_whole_piece(work, (int)(work->routing.ids ? minor : major), (int)(work->routing.ids ? major : minor));
+    kq_piece piece = kq_whole_piece(work, (int)(work->routing.ids ? minor : major), (int)(work->routing.ids ? major : minor));
+    piece.first_step = !index;
+    return piece;
 }
 
-KQ_KERNEL(KQ_JOIN(kq_relay_, KQ_FORMAT), kq_relay_args, KQ_RELAY_THREADS, 1) {
+/* Memory has been idle since the block before this one took its last step. Lane i asks for the start of tile i. */
+KQ_INLINE void lead_off(const kq_relay_args *args, const kq_piece *piece) {
+    const kq_hopper_work *work = &args->work;
+    const int side = kq_lane_id() < args->gate_tiles, tile = kq_lane_id() - (side ? 0 : args->gate_tiles);
+    if (args->lead_bytes && piece->job.count && tile < kq_piece_tiles(work, piece))
+        kq_prefetch(work->products[piece->product].data[side] + kq_piece_offset(work, piece) +
+                        (size_t)(tile * work->steps * kq_tile_bytes(FORMAT, KQ_STEP)), args->lead_bytes);
+}
+
+/* A warp sets up one barrier at a time, so each takes a few. */
+KQ_INLINE void set_up_barriers(const kq_relay_args *args, int warp, int warps) {
+    for (int i = kq_lane_id() * warps + warp; i < args->stages * (2 + args->tiles); i += KQ_WARP * warps) {
+        const bool filled = i < args->stages, emptied = !filled && i < 2 * args->stages;
+        kq_copy_barrier_init(filled ? kq_stage_filled(i) : emptied ? kq_stage_emptied(i - args->stages) : added(args, 0, i - 2 * args->stages),
+                             filled ? KQ_WARP + 1 + (args->gate_tiles > 0) : emptied ? args->tiles * KQ_WARP : KQ_WARP);
+    }
+}
+
+KQ_INLINE void multiply(const kq_relay_args *args, int most_groups) {
     const kq_hopper_work *work = &args->work;
     const uint32_t codebook_word = kq_codebook_word(work->codebooks);
-    if (kq_thread() < args->stages) {
-        kq_copy_barrier_init(kq_stage_filled(kq_thread()), KQ_WARP + 1 + (args->gate_tiles > 0));
-        kq_copy_barrier_init(kq_stage_emptied(kq_thread()), args->tiles * KQ_WARP);
-    }
-    if (kq_thread() < args->stages * args->tiles) kq_copy_barrier_init(added(args, 0, kq_thread()), KQ_WARP);
-    kq_stage_codebooks(work->codebooks, codebook_word, kq_shared() + KQ_HOPPER_CODEBOOK_AT);
-    kq_await_jobs(work);
-    if (kq_thread() < KQ_MAX_PIECES) kq_pieces()[kq_thread()] = find_piece(work, kq_thread());
-    kq_sync_block();
+    enum { LISTERS = KQ_MAX_PIECES / KQ_WARP };
     const int warp = kq_uniform(kq_warp_id()), producer = warp - KQ_RELAY_CONSUMERS;
+    if (warp >= LISTERS) set_up_barriers(args, warp - LISTERS, KQ_RELAY_THREADS / KQ_WARP - LISTERS);
+    kq_await_jobs(work);
+    if (warp < LISTERS) kq_pieces()[kq_thread()] = find_piece(work, kq_thread());
+    kq_sync_warp();
+    if (warp == 0) lead_off(args, kq_pieces());
+    kq_stage_codebooks(work->codebooks, codebook_word, kq_shared() + KQ_HOPPER_CODEBOOK_AT);
+    kq_sync_block();
     if (producer >= 0) {
         KQ_KEEP_REGISTERS(32);
         produce(args, producer < KQ_RELAY_PRODUCERS, producer % KQ_RELAY_PRODUCERS);
     } else {
         KQ_TAKE_REGISTERS(112);
-        consume(args, warp);
+        consume(args, warp, most_groups);
     }
 }
+
+/* With one group of tokens at most, there are registers for all that the loop needs. */
+KQ_KERNEL(KQ_JOIN(kq_relay_1_, KQ_FORMAT), kq_relay_args, KQ_RELAY_THREADS, 1) { multiply(args, 1); }
+KQ_KERNEL(KQ_JOIN(kq_relay_4_, KQ_FORMAT), kq_relay_args, KQ_RELAY_THREADS, 1) { multiply(args, KQ_MAX_TOKEN_GROUPS); }
