@@ -72,6 +72,7 @@ static const matmul_case cases[] = {
     {"", 258, 768, KQ_SIZES(7, 9, 24, 32), .pool = 3},
     {", bias, add", 262, 4352, KQ_SIZES(8, 30), BIAS | ADD, .pool = 3, SAMPLED},
     {", gate, norm", 290, 512, KQ_SIZES(8, 16, 31, 130), GATE | NORM, .pool = 3, SAMPLED},
+    {", gate", 432, 3072, KQ_SIZES(8), GATE, .pool = 2, SAMPLED},
     {", mixed gate", 256, 256, KQ_SIZES(9, 130), GATE | MIXED, .pool = 3, SAMPLED},
     {", 4 products, bias", 272, 256, KQ_SIZES(8, 20, 70), BIAS, .products = 4, .pool = 3, SAMPLED},
     {", 3 of 7 experts, gate", 70, 512, KQ_SIZES(3, 17, 50, 130, 400), GATE, .experts = 7, .slots = 3, SAMPLED},

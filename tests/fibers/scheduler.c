@@ -107,23 +107,29 @@ static void resume(int thread) {
     setcontext(&context);
 }
 
+static bool run_warp(int warp) {
+    lanes_progressed = false;
+    for (int lane = 0; lane < WARP; lane++) resume(warp * WARP + lane);
+    return lanes_progressed;
+}
+
 /* Each warp runs until it must wait for another. That is the schedule most likely to expose a missing barrier, and
- * blocks take turns at doing it backwards. */
+ * blocks take turns at doing it backwards. One warp moves only when no other can, which exposes a phase that it misses.
+ */
 static void run_block(int threads) {
+    static unsigned blocks_run;
+    const int warps = threads / WARP, laggard = (int)(blocks_run++ % (unsigned)warps);
     live_threads = threads;
     block_barrier = named_barriers[0] = named_barriers[1] = (barrier){0};
     memset(warp_barriers, 0, sizeof warp_barriers);
     for (int thread = 0; thread < threads; thread++) fibers[thread].done = false;
     while (live_threads) {
         progressed = false;
-        for (int i = 0; i < threads / WARP; i++) {
-            const int warp = fiber_now.block % 2 ? threads / WARP - 1 - i : i;
-            do {
-                lanes_progressed = false;
-                for (int lane = 0; lane < WARP; lane++) resume(warp * WARP + lane);
-            } while (lanes_progressed);
+        for (int i = 0; i < warps; i++) {
+            const int warp = fiber_now.block % 2 ? warps - 1 - i : i;
+            while (warp != laggard && run_warp(warp)) continue;
         }
-        if (!progressed) fail("deadlock");
+        if (!progressed && !run_warp(laggard)) fail("deadlock");
     }
 }
 

@@ -18,7 +18,7 @@ static int routed_width(int rows, int experts) {
 }
 
 size_t kq_hopper_sheets(const kq_gpu *gpu, int rows, int experts) {
-    if (!gpu->hopper || rows < KQ_MAX(LEAST_TOKENS, experts)) return 0;
+    if (!gpu->hopper || rows < KQ_MAX(LEAST_TOKENS, experts / 2)) return 0;
     const size_t padding = experts ? (size_t)(experts + 1) * routed_width(rows, experts) : 0;
     return KQ_DIVIDE_UP(rows + padding, KQ_SHEET_ROWS);
 }

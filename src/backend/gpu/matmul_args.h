@@ -139,6 +139,7 @@ typedef struct {
 typedef struct {
     kq_gpu_matrix matrix;
     kq_gpu_input input;
+    int32_t terms; /* of a row */
 } kq_mixture_part;
 
 enum { KQ_MIXTURE_THREADS = 18 * KQ_WARP };
@@ -149,6 +150,7 @@ typedef struct {
     kq_gpu_rows shared_gate, output;
     kq_gpu_codebooks codebooks;
     int32_t width, tiles, items, blocks;
+    int32_t block_tiles, row_blocks;
     int32_t records_at, ring_at, ring_depth, slot_bytes, terms_at, area_bytes, results_at;
 } kq_mixture_args;
 

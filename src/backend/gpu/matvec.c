@@ -81,7 +81,7 @@ static int plan_share(const kq_gpu *gpu, const kq_matvec_args *args, kq_matvec_s
 static bool is_fastest(const kq_gpu *gpu, const kq_matmul_args *whole) {
     enum { SPARE_STEPS = 64 }; /* of each multiprocessor */
     const kq_gpu_routing *routing = &whole->routing;
-    if (routing->ids) return routing->rows <= KQ_MAX(routing->experts, routing->slots);
+    if (routing->ids) return routing->rows <= KQ_MAX(routing->experts / (gpu->hopper ? 2 : 1), routing->slots);
     const int64_t steps = (int64_t)whole->units * whole->sides * whole->input.steps;
     return routing->rows <= 2 * KQ_TOKEN_GROUP &&
            (routing->rows - 1) * steps <= (int64_t)SPARE_STEPS * gpu->multiprocessors;

@@ -5,10 +5,10 @@
 #include "base/error.h"
 
 #define KERNEL(module, name, cached) {#module, "kq_" #name, cached},
-#define HOPPER_MATMULS(format)                                                                         \
-    KERNEL(relay_##format, relay_1_##format, false)                                                    \
-    KERNEL(relay_##format, relay_4_##format, false) KERNEL(hopper_##format, hopper_64_##format, false) \
-        KERNEL(hopper_##format, hopper_128_##format, false)
+#define HOPPER_MATMULS(format)                      \
+    KERNEL(relay_##format, relay_1_##format, false) \
+    KERNEL(relay_##format, relay_4_##format, false) \
+    KERNEL(hopper_##format, hopper_64_##format, false) KERNEL(hopper_##format, hopper_128_##format, false)
 
 static const struct {
     const char *module, *name;

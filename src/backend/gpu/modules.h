@@ -11,6 +11,7 @@
     X(quantize, quantize, false)                   \
     X(matvec, matvec, false)                       \
     X(mixture, mixture, false)                     \
+    X(mixture, mixture_tiles, false)               \
     X(split_1, split_1, false)                     \
     X(split_4, split_4, false)                     \
     X(floats, floats_32, false)                    \

@@ -1,7 +1,7 @@
 /* The end of a mixture of experts, for a few tokens: the down products and their weighted sum, in one kernel.
  *
- * A block makes one tile of one token's output. An item is one step of one expert, and the shared expert comes last. A
- * warp quantizes an item's input for itself, so the block first meets when all the terms are there. */
+ * A block makes some tiles of one token's output. An item is one step of one expert, and the shared expert comes last.
+ * A warp quantizes an item's input for itself, so the block first meets when all the terms are there. */
 #include "backend/gpu/kernels/activations.h"
 #include "backend/gpu/kernels/jobs.h"
 #include "backend/gpu/kernels/ring.h"
@@ -44,72 +44,114 @@ KQ_INLINE item find_item(const kq_mixture_args *args, const choices *chosen, int
     return found;
 }
 
-KQ_INLINE float *terms_of(const kq_mixture_args *args, int slot) {
-    return (float *)(kq_shared() + (args->terms_at + slot * args->area_bytes));
+/* A warp takes each of its items through the block's tiles. */
+typedef struct {
+    int index, tile;
+    const uint8_t *weights;
+    int tile_bytes, bytes;
+} cursor;
+
+typedef struct {
+    const kq_mixture_args *args;
+    const choices *chosen;
+    int first_tile, tiles;
+} block_work;
+
+KQ_INLINE void fetch(const block_work *work, cursor *at, const kq_ring *ring, int slot) {
+    if (!KQ_STAGES(ring->depth) || at->index >= work->args->items) return;
+    if (!at->tile) {
+        const item next = find_item(work->args, work->chosen, work->first_tile, at->index);
+        at->weights = next.weights, at->tile_bytes = next.part->matrix.tile_bytes;
+        at->bytes = kq_step_bytes(&next.part->matrix, next.step);
+    }
+    kq_ring_fill(ring, slot, at->weights + (size_t)(at->tile * at->tile_bytes), at->bytes, true);
+    if (++at->tile == work->tiles) at->tile = 0, at->index += kq_warps();
 }
 
-KQ_INLINE void multiply(const kq_codec *codec, const kq_mixture_args *args, const item *work, const kq_eight *x,
-                        kq_ring *ring) {
+/* The areas go by [slot][tile]. */
+KQ_INLINE float *terms_of(const kq_mixture_args *args, int area) {
+    return (float *)(kq_shared() + (args->terms_at + area * args->area_bytes));
+}
+
+/* Returns the slot that it has read. */
+KQ_INLINE int multiply(const kq_codec *codec, const kq_mixture_args *args, const item *work, int tile, float *terms,
+                       const kq_eight *x, kq_ring *ring) {
     const kq_family family = codec->format.family;
     uint8_t *record = kq_shared() + (args->records_at + kq_warp_id() * kq_record_bytes(family));
-    const kq_quantized quantized = kq_quantize_step(x, family);
-    kq_store_record(record, &quantized, family, false);
-    kq_sync_warp();
+    if (!tile) {
+        const kq_quantized quantized = kq_quantize_step(x, family);
+        kq_store_record(record, &quantized, family, false);
+        kq_sync_warp();
+    }
     const int slot = kq_ring_read(ring);
-    kq_vector_step(codec, KQ_STAGES(ring->depth), KQ_STAGES(ring->depth) ? kq_ring_slot(ring, slot) : work->weights,
+    const uint8_t *weights = KQ_STAGES(ring->depth) ? kq_ring_slot(ring, slot)
+                                                    : work->weights + (size_t)(tile * work->part->matrix.tile_bytes);
+    kq_vector_step(codec, KQ_STAGES(ring->depth), weights,
                    kq_staged_codebooks(args->codebooks, kq_shared() + KQ_RING_BARRIER_BYTES),
                    kq_step_slabs(&work->part->input, work->step), record,
-                   terms_of(args, work->slot) + (size_t)(work->step * kq_step_terms(&codec->format) * KQ_TILE_ROWS));
+                   terms + (size_t)(work->step * kq_step_terms(&codec->format) * KQ_TILE_ROWS));
     kq_sync_warp();
+    return slot;
 }
 
-/* Bounded as if it had 20 warps, so that its registers fit beside those of a matvec. */
-KQ_KERNEL(kq_mixture, kq_mixture_args, 20 * KQ_WARP, 2) {
-    KQ_SHARED choices chosen;
-    float *results = (float *)(kq_shared() + args->results_at); /* [slot][row] */
+KQ_INLINE void mix(const kq_mixture_args *args, int block_tiles, choices *chosen) {
+    float *results = (float *)(kq_shared() + args->results_at); /* [area][row] */
     kq_release_next();
-    const int block = KQ_MIN(kq_block(), args->blocks - 1);
-    const int token = (int)((unsigned)block / (unsigned)args->tiles), tile = block - token * args->tiles;
+    const int block = KQ_MIN(kq_block(), args->blocks - 1), token = (int)((unsigned)block / (unsigned)args->row_blocks);
+    const int first_tile = (block - token * args->row_blocks) * block_tiles;
+    const block_work work = {args, chosen, first_tile,
+                             block_tiles > 1 ? KQ_MIN(block_tiles, args->tiles - first_tile) : 1};
     const int warp = kq_uniform(kq_warp_id()), slots = args->route.slots,
               all_slots = slots + !!args->parts[1].matrix.data;
     kq_ring ring = kq_ring_open(args->ring_at, args->ring_depth, args->slot_bytes);
     kq_stage_codebooks(args->codebooks, 0, kq_shared() + KQ_RING_BARRIER_BYTES);
-    if (warp == 0) route(args, token, &chosen);
+    if (warp == 0) route(args, token, chosen);
     kq_sync_block();
-    item work = find_item(args, &chosen, tile, warp);
+    cursor fetched = {warp, 0, NULL, 0, 0};
     KQ_NO_UNROLL
-    for (int turn = 0; KQ_STAGES(ring.depth) && warp + turn * kq_warps() < args->items; turn++) {
-        const item later = turn ? find_item(args, &chosen, tile, warp + turn * kq_warps()) : work;
-        kq_ring_fill(&ring, turn, later.weights, kq_step_bytes(&later.part->matrix, later.step), true);
-    }
+    for (int slot = 0; slot < ring.depth; slot++) fetch(&work, &fetched, &ring, slot);
 
-    const int slot = kq_thread() / KQ_TILE_ROWS, row = tile * KQ_TILE_ROWS + kq_thread() % KQ_TILE_ROWS;
+    const int row = first_tile * KQ_TILE_ROWS + kq_thread(), slot_rows = block_tiles * KQ_TILE_ROWS;
     float *output = kq_row(args->output, (size_t)token) + row;
-    const bool stores = block == kq_block() && slot == 0 && row < args->width;
+    const bool stores = block == kq_block() && kq_thread() < slot_rows && row < args->width;
     const float before = stores ? *output : 0;
-    const kq_mixture_part *own = part_of(args, slot);
-    const int terms = (int)((unsigned)own->input.slabs * own->matrix.step_terms / KQ_STEP_SLABS);
+    item own = find_item(args, chosen, first_tile, warp);
     kq_await_previous();
 
     KQ_NO_UNROLL
-    for (int index = warp;;) {
+    for (int index = warp, tile = 0;;) {
         const kq_row_work input =
-            kq_row_work_of(&work.part->input, work.slot < slots ? token * slots + work.slot : token, true);
-        const kq_eight x = kq_load_eight(input.data, true, KQ_F32, input.columns, work.step);
-#define KQ_FORMAT_CASE(codec) multiply(codec, args, &work, &x, &ring)
+            kq_row_work_of(&own.part->input, own.slot < slots ? token * slots + own.slot : token, true);
+        const kq_eight x = kq_load_eight(input.data, true, KQ_F32, tile ? 0 : input.columns, own.step);
+        float *terms = terms_of(args, own.slot * block_tiles + tile);
+        int slot = 0;
+#define KQ_FORMAT_CASE(codec) slot = multiply(codec, args, &own, tile, terms, &x, &ring)
 #define KQ_FLOAT_CASE(element) (void)(element) /* the host keeps floats from this kernel */
-        KQ_SWITCH_FORMAT(work.part->matrix.format)
+        KQ_SWITCH_FORMAT(own.part->matrix.format)
+        if (block_tiles > 1) fetch(&work, &fetched, &ring, slot); /* or the ring holds it all */
+        if (++tile < work.tiles) continue;
         if ((index += kq_warps()) >= args->items) break;
-        work = find_item(args, &chosen, tile, index);
+        tile = 0, own = find_item(args, chosen, first_tile, index);
     }
     kq_sync_block();
-    if (slot < all_slots)
-        results[kq_thread()] = kq_add_terms(terms_of(args, slot) + kq_thread() % KQ_TILE_ROWS, 0, terms, 0);
+    KQ_NO_UNROLL
+    for (int at = kq_thread(); at < all_slots * slot_rows; at += kq_threads())
+        results[at] = kq_add_terms(terms_of(args, at / KQ_TILE_ROWS) + at % KQ_TILE_ROWS, 0,
+                                   args->parts[at >= slots * slot_rows].terms, 0);
     kq_sync_block();
     if (!stores) return;
     float sum = 0;
     results += kq_thread();
     KQ_UNROLL_BY(3)
-    for (int i = 0; i < all_slots; i++) sum = kq_fma(chosen.weights[i], results[(size_t)i * KQ_TILE_ROWS], sum);
+    for (int i = 0; i < all_slots; i++) sum = kq_fma(chosen->weights[i], results[(size_t)(i * slot_rows)], sum);
     *output = before + sum;
 }
+
+/* Bounded as if they had 20 warps, so that their registers fit beside those of a matvec. One tile is all latency. */
+#define KERNEL(name, block_tiles)                       \
+    KQ_KERNEL(name, kq_mixture_args, 20 * KQ_WARP, 2) { \
+        KQ_SHARED choices chosen;                       \
+        mix(args, block_tiles, &chosen);                \
+    }
+KERNEL(kq_mixture, 1)
+KERNEL(kq_mixture_tiles, args->block_tiles)

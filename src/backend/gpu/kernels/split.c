@@ -7,7 +7,7 @@
 #include "backend/gpu/kernels/batch_step.h"
 #include "backend/gpu/kernels/ring.h"
 
-enum { TERM_QUADS = KQ_GROUPS * KQ_WARP, WARPS = KQ_SPLIT_THREADS / KQ_WARP };
+enum { TERM_QUADS = KQ_GROUPS * KQ_WARP, WARPS = KQ_SPLIT_THREADS / KQ_WARP, CACHED_BYTES = 8 << 20 };
 
 typedef struct {
     int first_unit; /* of the block's own */
@@ -58,8 +58,12 @@ KQ_INLINE item plan_item(const kq_matmul_args *args, round_start round, int jobs
     const item none = {NULL, 0, KQ_GPU_NO_FORMAT, 0, 0};
     if (tile.job >= jobs) return none;
     const kq_gpu_job job = kq_job_at(&args->routing, tile.job);
-    const item planned = {kq_tile_of(matrix, job, tile.tile) + (unsigned)(step * matrix->step_bytes),
-                          matrix->family == KQ_FAMILY_FLOAT ? 0 : kq_step_bytes(matrix, step),
+    const uint8_t *source = kq_tile_of(matrix, job, tile.tile) + (unsigned)(step * matrix->step_bytes);
+    /* Floats are too large for a slot. A router's can at least wait in the cache. */
+    if (matrix->family == KQ_FAMILY_FLOAT && matrix->expert_bytes <= CACHED_BYTES && !args->routing.ids &&
+        step < args->input.steps)
+        kq_prefetch(source, kq_step_bytes(matrix, step));
+    const item planned = {source, matrix->family == KQ_FAMILY_FLOAT ? 0 : kq_step_bytes(matrix, step),
                           matrix->format | (uint32_t)kq_step_slabs(&args->input, step) << 8 | (uint32_t)step << 16,
                           area_at(args, index) + (1 + within * matrix->step_terms) * TERM_QUADS * (int)sizeof(kq_quad),
                           (uint32_t)job.first | (uint32_t)job.count << 24};
