@@ -9,6 +9,7 @@
 #include "gguf/writer.h"
 #include "support/test.h"
 #include "text/candidates.h"
+#include "text/sampler.h"
 
 enum { FEW = 5, DRAWS = 20000, MANY = 5003 };
 
@@ -232,6 +233,52 @@ static void a_file_sets_the_defaults_that_are_usable(void **state) {
     unlink(path);
 }
 
+static kq_shortlist shortlist_of(const float *logits) {
+    kq_shortlist list;
+    for (int token = 0, count = 0; token < MANY; token++) {
+        int better = 0;
+        for (int other = 0; other < MANY; other++)
+            better += logits[other] > logits[token] || (logits[other] == logits[token] && other < token);
+        if (better < KQ_SHORTLIST) list.tokens[count] = token, list.logits[count++] = logits[token];
+    }
+    return list;
+}
+
+static void a_shortlist_gives_the_rows_token_or_none(void **state) {
+    (void)state;
+    enum { ROWS = 6, SETTINGS = 400, HISTORY = 300 };
+    uint64_t random = 1;
+    int told = 0;
+    for (int row = 0; row < ROWS; row++) {
+        float logits[MANY];
+        const int levels = row % 2 ? 60 : 1 << 20; /* few make ties */
+        for (int i = 0; i < MANY; i++)
+            logits[i] = 20 * (float)(kq_random(&random) % levels) / (float)levels - 4.0f * (float)row;
+        const kq_shortlist list = shortlist_of(logits);
+        kq_token history[HISTORY];
+        for (int i = 0; i < HISTORY; i++) history[i] = i % 4 ? list.tokens[kq_random(&random) % KQ_SHORTLIST] : i;
+        for (int i = 0; i < SETTINGS; i++) {
+            const kq_sampling settings = {.temperature = (float)(i % 3),
+                                          .top_k = (int)(kq_random(&random) % 140),
+                                          .top_p = i % 2 ? 1 : 0.7f,
+                                          .min_p = i % 5 ? 0 : 0.9f,
+                                          .repeat_penalty = i % 7   ? 1
+                                                            : i % 2 ? 0.5f
+                                                                    : 1.3f,
+                                          .presence_penalty = i % 11 ? 1.5f : -2,
+                                          .penalty_window = i % 4 * 25 - (i % 8 == 0),
+                                          .seed = kq_random(&random)};
+            kq_sampler *sampler;
+            assert_ok(kq_sampler_create(&settings, MANY, &sampler));
+            const kq_token token = kq_sample_shortlist(sampler, &list, history, HISTORY);
+            if (token >= 0) assert_int_equal(token, kq_sample(sampler, logits, history, HISTORY));
+            told += token >= 0;
+            kq_sampler_free(sampler);
+        }
+    }
+    assert_in_range(told, ROWS * SETTINGS / 3, ROWS * SETTINGS * 9 / 10);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(frequencies_follow_the_settings),
@@ -240,6 +287,7 @@ int main(void) {
         cmocka_unit_test(top_p_keeps_the_odds_among_many),
         cmocka_unit_test(a_pick_depends_on_seed_and_position_alone),
         cmocka_unit_test(penalties_see_their_window),
+        cmocka_unit_test(a_shortlist_gives_the_rows_token_or_none),
         cmocka_unit_test(masked_and_extreme_logits_are_safe),
         cmocka_unit_test(bad_settings_are_refused_by_name),
         cmocka_unit_test(a_file_sets_the_defaults_that_are_usable),

@@ -55,6 +55,31 @@ static void every_device_reuses_and_speculates(void **state) {
     }
 }
 
+static void a_device_that_shortlists_keeps_its_logits(void **state) {
+    (void)state;
+    int tried = 0;
+    for (kq_device *const *device = test_devices(); *device; device++) {
+        if (!(*device)->backend->read_shortlists) continue;
+        workbench bench = open_workbench(DENSE, *device, (kq_model_options){16, .sequences = 2, .speculation = true});
+        const kq_request greedy = {test_tokens() + 9, 2, .limit = 4};
+        kq_request sampled = {test_tokens(), 3, .sampling = kq_sampling_defaults(NULL), .limit = 5, .drafts = 2};
+        sampled.sampling.presence_penalty = 1.5f;
+        const answer plain = plain_answer(&bench, sampled);
+        sampled.imposed_drafts = plain.tokens;
+        answer other;
+        submit(&bench, greedy, &other);
+        assert_true(ask(&bench, sampled).last.accepted > 0);
+        assert_true(bench.generator->logits[0] == 0);
+
+        sampled.sampling.top_k = 0, sampled.limit = 2;
+        ask(&bench, sampled);
+        assert_true(bench.generator->logits[0] != 0);
+        close_workbench(&bench);
+        tried++;
+    }
+    if (!tried) skip();
+}
+
 /* The block's hidden state at its last guess. */
 static void read_draft(const workbench *bench, float *hidden) {
     assert_ok(kq_read_rows(bench->model, kq_stage_of(bench->model, KQ_STAGE_DRAFT)->hidden, 0, 1, hidden));
@@ -155,6 +180,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_draft_is_rejected_at_each_position),
         cmocka_unit_test(every_device_reuses_and_speculates),
+        cmocka_unit_test(a_device_that_shortlists_keeps_its_logits),
         cmocka_unit_test(the_mtp_cache_is_as_if_the_text_were_one_prompt),
         cmocka_unit_test(look_up_drafts_what_followed_the_longest_repeat),
         cmocka_unit_test(wrong_drafts_soon_stop),

@@ -2,6 +2,7 @@
  * finding its rows in the table. Nothing here allocates device memory except `allocate`. */
 #pragma once
 
+#include "base/shortlist.h"
 #include "program/op.h"
 
 enum { KQ_ALIGNMENT = 256 }; /* of every weight, vector, planned value, op memory slot and workspace */
@@ -91,6 +92,9 @@ struct kq_backend {
     /* Runs the ops from `first` on: 0 or schedule->head. Those from the head on are skipped if there are no outputs.
      * It may return before the work is done, and is done with `batch` when it does. */
     kq_status (*run)(kq_device *device, const kq_schedule *schedule, int first, const kq_batch *batch);
+
+    /* Optional: reads the shortlist of each output of a schedule that has just run, and that ends in a pick. */
+    kq_status (*read_shortlists)(kq_device *device, const kq_schedule *schedule, int outputs, kq_shortlist *host);
 
     /* Optional: as `run`, for a schedule of matmuls over all their rows, queued on the caller's stream with no
      * transfer and no wait. `wait` waits for that stream. */

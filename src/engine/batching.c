@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "engine/generator.h"
+#include "text/sampler.h"
 
 /* Answers go before prompts, which take what room is left. */
 static int compare_turns(const void *first, const void *second) {
@@ -44,12 +45,33 @@ static kq_batch fill_batch(kq_generator *generator) {
     return batch;
 }
 
+static bool wants_shortlists(const kq_generator *generator, const kq_job *job) {
+    return generator->shortlists && job->outputs && job->sampler && !job->request.logprobs &&
+           kq_sampler_takes_shortlists(job->sampler);
+}
+
+static kq_status read_shortlists(kq_generator *generator) {
+    kq_model *model = generator->model;
+    int outputs = 0;
+    for (int i = 0; i < generator->batched_count; i++) {
+        const kq_job *job = &generator->batched[i]->job;
+        if (wants_shortlists(generator, job)) outputs = job->first_output + job->outputs;
+    }
+    if (!outputs) return KQ_OK;
+    return model->device->backend->read_shortlists(model->device, &model->schedules[KQ_STAGE_MODEL], outputs,
+                                                   generator->shortlists);
+}
+
 /* The token that follows the known ones, or -1 if the logits are not finite. */
 static kq_status choose_token(kq_generator *generator, kq_slot *slot, int output, kq_token *token) {
     kq_model *model = generator->model;
     const kq_job *job = &slot->job;
     *token = model->picks[output];
     if (*token < 0 || (!job->sampler && !job->request.logprobs)) return KQ_OK;
+    if (wants_shortlists(generator, job)) {
+        *token = kq_sample_shortlist(job->sampler, &generator->shortlists[output], slot->text, (size_t)job->known);
+        if (*token >= 0) return KQ_OK;
+    }
     KQ_TRY(kq_read_rows(model, kq_stage_of(model, KQ_STAGE_MODEL)->logits, output, 1, generator->logits));
     if (job->sampler) *token = kq_sample(job->sampler, generator->logits, slot->text, (size_t)job->known);
     if (*token >= 0 && job->request.logprobs)
@@ -101,6 +123,7 @@ static kq_status run_step(kq_generator *generator) {
     const bool reads_prompt = !kq_answered(&generator->batched[batch.run_count - 1]->job);
     kq_step_cost cost = {batch.tokens};
     KQ_TRY(kq_run_stage(generator->model, KQ_STAGE_MODEL, 0, &batch));
+    KQ_TRY(read_shortlists(generator));
     for (int i = 0; i < generator->batched_count; i++) {
         KQ_TRY(kq_save_checkpoint(generator, generator->batched[i]));
         KQ_TRY(take_tokens(generator, generator->batched[i]));

@@ -28,8 +28,11 @@ static kq_status prepare(kq_generator *generator) {
     generator->batched = calloc(slots, sizeof(kq_slot *));
     generator->events = calloc(slots, sizeof *generator->events);
     generator->logits = calloc((size_t)info->vocabulary, sizeof *generator->logits);
+    const bool shortlists = generator->model->device->backend->read_shortlists;
+    if (shortlists)
+        generator->shortlists = calloc((size_t)kq_limits_of(generator->model)->outputs, sizeof(kq_shortlist));
     if (!generator->slots || !generator->checkpoints || !generator->texts || !generator->batched ||
-        !generator->events || !generator->logits)
+        !generator->events || !generator->logits || (shortlists && !generator->shortlists))
         return kq_out_of_memory();
     for (size_t i = 0; i < slots; i++) {
         generator->slots[i].sequence = kq_model_sequence(generator->model, (int)i);
@@ -70,6 +73,7 @@ void kq_generator_free(kq_generator *generator) {
     free(generator->batched);
     free(generator->events);
     free(generator->logits);
+    free(generator->shortlists);
     free(generator->hidden);
     free(generator->hidden_rows);
     free(generator);

@@ -65,7 +65,8 @@ struct kq_generator {
     kq_slot **batched; /* the slots in this step, in the order of their runs */
     int batched_count;
     kq_event *events;
-    float *logits; /* one row */
+    float *logits;            /* one row */
+    kq_shortlist *shortlists; /* for each output, if the device makes them */
     kq_costs costs;
 
     /* With an MTP block: */

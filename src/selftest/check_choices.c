@@ -1,4 +1,8 @@
-/* The checks of routing, of combining the experts' results, and of the greedy pick. */
+/* The checks of routing, of combining the experts' results, of the greedy pick and of shortlists. */
+#include <stdio.h>
+
+#include "backend/choose_math.h"
+#include "base/error.h"
 #include "base/random.h"
 #include "selftest/extremes.h"
 #include "selftest/trial.h"
@@ -77,12 +81,40 @@ void kq_check_combine(kq_suite *suite, const kq_kernel *kernel) {
     }
 }
 
+static bool is_shortlist_of(const kq_shortlist *list, const float *row, int width) {
+    uint64_t least = UINT64_MAX;
+    for (int i = 0, before = -1; i < KQ_SHORTLIST; before = list->tokens[i++]) {
+        const int token = list->tokens[i];
+        if (token <= before || token >= width || kq_bits_of(list->logits[i]) != kq_bits_of(row[token])) return false;
+        least = KQ_MIN(least, kq_rank(row[token], token));
+    }
+    int as_good = 0;
+    for (int token = 0; token < width; token++) as_good += kq_rank(row[token], token) >= least;
+    return as_good == KQ_SHORTLIST;
+}
+
+/* A device may give up on an extreme row, and one that is not finite has no shortlist. */
+static kq_status check_shortlists(kq_trial *trial, int tokens, const int *sources) {
+    kq_rig *rig = &trial->rig;
+    const kq_port *rows = &rig->ports[0], *picks = &rig->ports[1];
+    kq_shortlist lists[LOGIT_ROWS];
+    KQ_TRY(rig->device->backend->read_shortlists(rig->device, &rig->schedule, tokens, lists));
+    for (int i = 0; i < tokens; i++) {
+        const bool excused = lists[i].tokens[0] < 0 && (sources[i] < KQ_EXTREME_ROWS || rows->width < KQ_SHORTLIST);
+        if (excused || (int32_t)*kq_port_result(picks, i) < 0) continue;
+        if (!is_shortlist_of(&lists[i], kq_port_token(rows, sources[i]), rows->width))
+            snprintf(trial->failure, sizeof trial->failure, "the shortlist of row %d is wrong", i);
+    }
+    return KQ_OK;
+}
+
 void kq_check_pick(kq_suite *suite, const kq_kernel *kernel) {
-    const int *widths = KQ_SIZES(1, 37, 1024, 5003, suite->device_class <= KQ_EMULATOR ? 20011 : 248320);
+    const int *widths = KQ_SIZES(1, 37, 1024, 5003, suite->device_class <= KQ_EMULATOR ? 40011 : 248320);
     const int *counts = KQ_SIZES(1, 2, LOGIT_ROWS);
     for (; *widths; widths++) {
         kq_trial trial;
         kq_trial_begin(&trial, suite, kernel, LOGIT_ROWS, LOGIT_ROWS, "%d logits", *widths);
+        if (suite->device->backend->read_shortlists) trial.check_further = check_shortlists;
         kq_rig *rig = &trial.rig;
         rig->op.pick.logits = logits(rig, *widths);
         rig->op.pick.output = &kq_rig_port(rig, (kq_port){"pick", 1, .output = true, .integers = true})->value;

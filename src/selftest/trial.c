@@ -117,8 +117,9 @@ static kq_status run_batch(kq_trial *trial, int tokens, const int *sources) {
     for (int i = 0; i < tokens; i++)
         if (i == tokens - 1 || rig->op.kind == KQ_OP_PICK || (kq_rig_over_outputs(rig) && i % 3))
             output_tokens[outputs++] = i;
-    return kq_trial_step(trial, (kq_batch){tokens, 1, outputs, NULL, &(kq_run){.count = tokens}, output_tokens},
-                         sources);
+    KQ_TRY(
+        kq_trial_step(trial, (kq_batch){tokens, 1, outputs, NULL, &(kq_run){.count = tokens}, output_tokens}, sources));
+    return trial->check_further ? trial->check_further(trial, tokens, sources) : KQ_OK;
 }
 
 void kq_check_batch(kq_trial *trial, const char *label, int tokens, const int *sources) {

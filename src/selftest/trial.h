@@ -22,13 +22,15 @@ typedef struct {
 
 enum { KQ_TRIAL_TOKENS = 512, KQ_TRIAL_SLOTS = 8, KQ_CHECK_NAME = 192 };
 
-typedef struct {
+typedef struct kq_trial {
     kq_suite *suite;
     kq_rig rig;
     char subject[KQ_CHECK_NAME / 4], detail[KQ_CHECK_NAME / 2]; /* a check is named "subject/its batches, detail" */
     const int *lengths; /* for ops with memory: the sequences that the pool splits into, ending with 0 */
     int max_tokens;     /* in a batch, at most KQ_TRIAL_TOKENS */
     float tolerance;    /* 0, or the error that an element may have, over the largest in its row */
+    /* If set, it follows each check of a batch, and may set `failure`. */
+    kq_status (*check_further)(struct kq_trial *trial, int tokens, const int *sources);
     int next_token;
     uint32_t *expected[KQ_RIG_OPERANDS]; /* for each output port: [pool token][row][width] */
     bool solved;

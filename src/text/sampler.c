@@ -1,4 +1,6 @@
 /* Picks a token: penalties, top-k, top-p, min-p, temperature, then one draw. */
+#include "text/sampler.h"
+
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
@@ -63,24 +65,52 @@ void kq_sampler_free(kq_sampler *sampler) {
     free(sampler);
 }
 
-static const float *penalize(kq_sampler *sampler, const float *logits, const kq_token *history, size_t length) {
-    const kq_sampling *settings = &sampler->settings;
-    const size_t window = settings->penalty_window < 0 ? length : KQ_MIN(length, (size_t)settings->penalty_window);
-    const float repeat = settings->repeat_penalty != 0 ? settings->repeat_penalty : 1;
-    float *penalized = sampler->list.logits;
-    memcpy(penalized, logits, sampler->vocabulary * sizeof *logits);
+/* The part of a history that penalties see. */
+typedef struct {
+    const kq_token *tokens;
+    size_t count;
+} window;
 
-    for (size_t i = length - window; i < length; i++)
-        if ((size_t)history[i] < sampler->vocabulary) sampler->occurrences[history[i]]++;
-    for (size_t i = length - window; i < length; i++) {
-        const size_t token = (size_t)history[i];
-        if (token >= sampler->vocabulary || !sampler->occurrences[token]) continue;
-        const float logit = logits[token] > 0 ? logits[token] / repeat : logits[token] * repeat;
-        const float cost = (float)sampler->occurrences[token] * settings->frequency_penalty;
-        penalized[token] = logit - (cost + settings->presence_penalty);
-        sampler->occurrences[token] = 0;
+static window count_occurrences(kq_sampler *sampler, const kq_token *history, size_t length) {
+    const int most = sampler->settings.penalty_window;
+    const size_t count = most < 0 ? length : KQ_MIN(length, (size_t)most);
+    const window seen = {count ? history + length - count : NULL, count};
+    for (size_t i = 0; i < count; i++)
+        if ((size_t)seen.tokens[i] < sampler->vocabulary) sampler->occurrences[seen.tokens[i]]++;
+    return seen;
+}
+
+static void forget_occurrences(kq_sampler *sampler, window seen) {
+    for (size_t i = 0; i < seen.count; i++)
+        if ((size_t)seen.tokens[i] < sampler->vocabulary) sampler->occurrences[seen.tokens[i]] = 0;
+}
+
+static float penalized(const kq_sampler *sampler, kq_token token, float logit) {
+    const kq_sampling *settings = &sampler->settings;
+    if (!sampler->occurrences[token]) return logit;
+    const float repeat = settings->repeat_penalty != 0 ? settings->repeat_penalty : 1;
+    const float cost = (float)sampler->occurrences[token] * settings->frequency_penalty;
+    return (logit > 0 ? logit / repeat : logit * repeat) - (cost + settings->presence_penalty);
+}
+
+static const float *penalize_row(kq_sampler *sampler, const float *logits, const kq_token *history, size_t length) {
+    const window seen = count_occurrences(sampler, history, length);
+    memcpy(sampler->list.logits, logits, sampler->vocabulary * sizeof *logits);
+    for (size_t i = 0; i < seen.count; i++) {
+        const kq_token token = seen.tokens[i];
+        if ((size_t)token < sampler->vocabulary) sampler->list.logits[token] = penalized(sampler, token, logits[token]);
     }
-    return penalized;
+    forget_occurrences(sampler, seen);
+    return sampler->list.logits;
+}
+
+static const float *penalize_shortlist(kq_sampler *sampler, const kq_shortlist *shortlist, const kq_token *history,
+                                       size_t length) {
+    const window seen = count_occurrences(sampler, history, length);
+    for (int i = 0; i < KQ_SHORTLIST; i++)
+        sampler->list.logits[i] = penalized(sampler, shortlist->tokens[i], shortlist->logits[i]);
+    forget_occurrences(sampler, seen);
+    return sampler->list.logits;
 }
 
 static float cut_to_count(kq_sampler *sampler, kq_candidates *list, float best, float floor) {
@@ -88,15 +118,20 @@ static float cut_to_count(kq_sampler *sampler, kq_candidates *list, float best, 
     return kq_cut(list, best, floor, (double)sampler->top_k, &sampler->spare);
 }
 
-/* Returns the floor. */
+/* Returns the floor. A small top-k leaves its tokens alone in the list, so no later sum depends on what else was there.
+ */
 static float apply_top_k(kq_sampler *sampler, float best) {
+    kq_candidates *list = &sampler->list;
+    const bool is_small = sampler->top_k < sampler->peaks.count;
     float floor = -FLT_MAX;
-    if (sampler->top_k < sampler->peaks.count) {
+    if (is_small) {
         /* The peaks are logits too, so at least k tokens are as good as the kth of them, and seldom many more. */
         floor = cut_to_count(sampler, &sampler->peaks, best, floor);
-        kq_gather(&sampler->list, floor, best, false, &sampler->list);
+        kq_gather(list, floor, best, false, list);
     }
-    return sampler->top_k < sampler->list.count ? cut_to_count(sampler, &sampler->list, best, floor) : floor;
+    if (sampler->top_k < list->count) floor = cut_to_count(sampler, list, best, floor);
+    if (is_small) kq_gather(list, floor, best, false, list);
+    return is_small ? -FLT_MAX : floor;
 }
 
 /* The candidate at `point` along the weights. Where rounding leaves the point past the end, it is the last. */
@@ -131,12 +166,44 @@ static size_t draw_within_top_p(kq_sampler *sampler, float best, float floor, ui
     return list->logits[pick] >= floor ? pick : draw(sampler, best, floor, random);
 }
 
-kq_token kq_sample(kq_sampler *sampler, const float *logits, const kq_token *history, size_t length) {
-    if (sampler->occurrences) logits = penalize(sampler, logits, history, length);
-    const float best = kq_fill(&sampler->list, logits, sampler->vocabulary, &sampler->peaks);
+static float least_of(const float *logits, size_t count) {
+    float least = INFINITY;
+    for (size_t i = 0; i < count; i++) least = kq_min(logits[i], least);
+    return least;
+}
+
+/* Returns an index into `logits`, or -1 if none is a candidate. It sets any *least_kept if top-k kept k. */
+static int32_t choose(kq_sampler *sampler, const float *logits, size_t count, size_t position, float *least_kept) {
+    const kq_candidates *list = &sampler->list;
+    const float best = kq_fill(&sampler->list, logits, count, &sampler->peaks);
     if (best == -INFINITY) return -1;
+    const float floor = apply_top_k(sampler, best);
+    if (least_kept && list->count == sampler->top_k) *least_kept = least_of(list->logits, list->count);
     /* A position's numbers need none of the earlier ones, so it may be sampled again or out of turn. */
-    uint64_t seed = sampler->settings.seed, random = kq_random(&seed) ^ length;
-    const size_t pick = draw_within_top_p(sampler, best, apply_top_k(sampler, best), &random);
-    return sampler->list.gathered ? sampler->list.places[pick] : (kq_token)pick;
+    uint64_t seed = sampler->settings.seed, random = kq_random(&seed) ^ position;
+    const size_t pick = draw_within_top_p(sampler, best, floor, &random);
+    return list->gathered ? list->places[pick] : (int32_t)pick;
+}
+
+kq_token kq_sample(kq_sampler *sampler, const float *logits, const kq_token *history, size_t length) {
+    if (sampler->occurrences) logits = penalize_row(sampler, logits, history, length);
+    return choose(sampler, logits, sampler->vocabulary, length, NULL);
+}
+
+bool kq_sampler_takes_shortlists(const kq_sampler *sampler) {
+    const kq_sampling *settings = &sampler->settings;
+    const bool raises = (settings->repeat_penalty > 0 && settings->repeat_penalty < 1) ||
+                        settings->presence_penalty < 0 || settings->frequency_penalty < 0;
+    return sampler->top_k < KQ_SHORTLIST && !(sampler->occurrences && raises);
+}
+
+/* No token off the list is above its least logit, and none gains from a penalty. */
+kq_token kq_sample_shortlist(kq_sampler *sampler, const kq_shortlist *shortlist, const kq_token *history,
+                             size_t length) {
+    if (shortlist->tokens[0] < 0 || !kq_sampler_takes_shortlists(sampler)) return -1;
+    const float *logits =
+        sampler->occurrences ? penalize_shortlist(sampler, shortlist, history, length) : shortlist->logits;
+    float least_kept = -INFINITY;
+    const int32_t index = choose(sampler, logits, KQ_SHORTLIST, length, &least_kept);
+    return least_kept > least_of(shortlist->logits, KQ_SHORTLIST) ? shortlist->tokens[index] : -1;
 }

@@ -132,6 +132,7 @@ static kq_status read_codebooks(kq_device *device, kq_codebooks *host) {
         .prepare = kq_gpu_prepare,                                                                            \
         .forget = kq_gpu_forget,                                                                              \
         .run = kq_gpu_run,                                                                                    \
+        .read_shortlists = kq_gpu_read_shortlists,                                                            \
         .enqueue = kq_gpu_enqueue,                                                                            \
         .wait = kq_gpu_wait,                                                                                  \
     }

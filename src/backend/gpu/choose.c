@@ -1,4 +1,4 @@
-/* The route, combine and pick ops. */
+/* The route, combine and pick ops, and the shortlists that a pick leads to. */
 #include "backend/gpu/matrices.h"
 
 kq_route_args kq_route_args_of(const kq_route_op *op, int tokens) {
@@ -24,19 +24,36 @@ static kq_status launch_combine(kq_gpu_queue *queue, const kq_op *whole) {
                          KQ_CHOOSE_THREADS, 0, &args);
 }
 
+static kq_pick_args lay_out_pick(const kq_pick_op *op, const kq_limits *limits, kq_carving *carving) {
+    kq_pick_args args = {kq_gpu_rows_of(op->logits), kq_gpu_rows_of(op->output), .width = op->logits->width};
+    args.ranks = kq_carve(carving, sizeof *args.ranks * KQ_PICK_PARTS * limits->outputs);
+    args.shortlists = kq_carve(carving, sizeof *args.shortlists * limits->outputs);
+    return args;
+}
+
 static size_t pick_workspace(const kq_gpu *gpu, const kq_op *op, const kq_limits *limits) {
-    (void)gpu, (void)op;
-    return sizeof(uint64_t) * KQ_PICK_PARTS * limits->outputs;
+    (void)gpu;
+    kq_carving carving = {0};
+    lay_out_pick(&op->pick, limits, &carving);
+    return carving.used;
 }
 
 static kq_status launch_pick(kq_gpu_queue *queue, const kq_op *whole) {
-    const kq_pick_op *op = &whole->pick;
-    const kq_pick_args args = {kq_gpu_rows_of(op->logits), kq_gpu_rows_of(op->output), (uint64_t *)queue->workspace,
-                               op->logits->width};
+    const kq_pick_args args = lay_out_pick(&whole->pick, queue->limits, &(kq_carving){queue->workspace});
     const int rows = queue->batch->outputs;
     KQ_TRY(kq_gpu_launch(queue, KQ_KERNEL_rank_parts, kq_blocks_for_warps(rows * KQ_PICK_PARTS, KQ_CHOOSE_THREADS),
                          KQ_CHOOSE_THREADS, 0, &args));
     return kq_gpu_launch(queue, KQ_KERNEL_pick, rows, KQ_WARP, 0, &args);
+}
+
+/* The pick's ranks are still in the workspace. */
+kq_status kq_gpu_read_shortlists(kq_device *device, const kq_schedule *schedule, int outputs, kq_shortlist *host) {
+    kq_gpu *gpu = kq_gpu_of(device);
+    kq_gpu_queue queue = {gpu, gpu->stream};
+    const kq_pick_args args = lay_out_pick(&schedule->ops[schedule->op_count - 1].pick, &schedule->limits,
+                                           &(kq_carving){kq_gpu_op_workspace(schedule)});
+    KQ_TRY(KQ_IN_CONTEXT(gpu, kq_gpu_launch(&queue, KQ_KERNEL_shortlist_rows, outputs, KQ_PICK_PARTS, 0, &args)));
+    return kq_gpu_read(device, host, args.shortlists, sizeof *host * outputs);
 }
 
 const kq_gpu_op kq_gpu_route = {launch_route}, kq_gpu_combine = {launch_combine},

@@ -3,6 +3,7 @@
 
 #include "backend/gpu/layout.h"
 #include "backend/gpu/step.h"
+#include "base/shortlist.h"
 
 enum {
     KQ_COMBINED_COLUMNS = 4,
@@ -25,7 +26,8 @@ typedef struct {
 
 typedef struct {
     kq_gpu_rows logits, output;
-    uint64_t *ranks; /* the workspace: KQ_PICK_PARTS for each row */
+    uint64_t *ranks; /* the best of each of a row's KQ_PICK_PARTS, which take 32 logits at a time by turns */
+    kq_shortlist *shortlists;
     int32_t width;
 } kq_pick_args;
 

@@ -52,7 +52,7 @@ static inline void kq_gpu_count_transfer(kq_gpu *gpu) {
     gpu->base.step_transfers += gpu->in_step;
 }
 
-/* memory.c, upload.c, schedule.c and measure.c: the calls of kq_backend. */
+/* memory.c, upload.c, schedule.c, choose.c and measure.c: the calls of kq_backend. */
 uint64_t kq_gpu_free_bytes(const kq_device *device);
 kq_status kq_gpu_allocate(kq_device *device, size_t size, bool guarded, void **data);
 void kq_gpu_release(kq_device *device, void *data, size_t size, bool guarded);
@@ -69,6 +69,7 @@ size_t kq_gpu_memory_bytes(const kq_device *device, const kq_op *op, int context
 kq_status kq_gpu_prepare(kq_device *device, kq_schedule *schedule);
 void kq_gpu_forget(kq_device *device, kq_schedule *schedule);
 kq_status kq_gpu_run(kq_device *device, const kq_schedule *schedule, int first, const kq_batch *batch);
+kq_status kq_gpu_read_shortlists(kq_device *device, const kq_schedule *schedule, int outputs, kq_shortlist *host);
 kq_status kq_gpu_enqueue(kq_device *device, const kq_schedule *schedule, int tokens, void *stream);
 
 kq_status kq_gpu_measure(kq_device *device, double *bytes_per_second, double *ops_per_second);

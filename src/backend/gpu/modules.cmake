@@ -1,7 +1,7 @@
 # The kernel modules, as "name:source[:definition]". modules.h lists the kernels in each.
 set(portable_modules split_1:split:KQ_GROUPS=1 split_4:split:KQ_GROUPS=4)
 foreach(name sweep floats matvec mixture pack quantize attention_prepare attention_merge delta delta_run
-             delta_short choose measure)
+             delta_short choose shortlist measure)
   list(APPEND portable_modules ${name}:${name})
 endforeach()
 

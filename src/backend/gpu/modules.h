@@ -36,6 +36,7 @@
     X(choose, combine, false)                      \
     X(choose, rank_parts, false)                   \
     X(choose, pick, false)                         \
+    X(shortlist, shortlist_rows, false)            \
     X(measure, measure_reads, true)                \
     X(measure, measure_products, true)
 

@@ -43,6 +43,9 @@ extern const kq_gpu_op kq_gpu_embed, kq_gpu_matmul, kq_gpu_attention, kq_gpu_del
     kq_gpu_pick;
 extern const kq_kernel kq_gpu_op_kernels[KQ_OP_KINDS];
 
+/* The part of the workspace that each op has to itself in turn. */
+uint8_t *kq_gpu_op_workspace(const kq_schedule *schedule);
+
 kq_status kq_gpu_launch(kq_gpu_queue *queue, kq_gpu_kernel kernel, int blocks, int threads, int shared_bytes,
                         const void *args);
 

@@ -32,6 +32,10 @@ static size_t step_room(const kq_limits *limits) {
     return KQ_ROUND_UP(step_bytes(KQ_MAX(limits->tokens, limits->outputs)), KQ_ALIGNMENT);
 }
 
+uint8_t *kq_gpu_op_workspace(const kq_schedule *schedule) {
+    return (uint8_t *)schedule->workspace + step_room(&schedule->limits);
+}
+
 size_t kq_gpu_workspace_bytes(const kq_device *device, const kq_op *op, const kq_limits *limits) {
     const kq_gpu_op *entry = entry_of(op);
     return step_room(limits) + (entry->workspace_bytes ? entry->workspace_bytes(kq_gpu_of(device), op, limits) : 0);
@@ -69,13 +73,8 @@ kq_status kq_gpu_launch_evenly(kq_gpu_queue *queue, kq_gpu_kernel kernel, int bl
 
 static kq_status launch_ops(kq_gpu *gpu, const kq_schedule *schedule, int first, int end, const kq_batch *batch,
                             void *stream) {
-    kq_gpu_queue queue = {gpu,
-                          stream,
-                          batch,
-                          &schedule->limits,
-                          schedule->workspace,
-                          (uint8_t *)schedule->workspace + step_room(&schedule->limits),
-                          schedule->ops + end};
+    kq_gpu_queue queue = {
+        gpu, stream, batch, &schedule->limits, schedule->workspace, kq_gpu_op_workspace(schedule), schedule->ops + end};
 
     kq_status status = KQ_OK;
     gpu->in_step = true;
