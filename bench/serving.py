@@ -35,6 +35,12 @@ class Timing:
     end: float
 
 
+@dataclass
+class Server:
+    port: int
+    temperature: float
+
+
 def connect(port: int) -> http.client.HTTPConnection:
     return http.client.HTTPConnection("127.0.0.1", port, timeout=3600)
 
@@ -64,54 +70,56 @@ def serving(command: list[str]) -> Iterator[int]:
             process.terminate()
 
 
-def stream(port: int, path: str, body: dict[str, Any], tokens: int) -> Timing:
-    settings = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream_options": {"include_usage": True}}
-    connection, start = connect(port), time.perf_counter()
-    connection.request("POST", path, json.dumps({**body, **settings, "stream": True}))
+def stream(server: Server, path: str, body: dict[str, Any], tokens: int) -> Timing:
+    settings = {"max_tokens": tokens, "ignore_eos": True, "temperature": server.temperature}
+    connection, start = connect(server.port), time.perf_counter()
+    connection.request(
+        "POST", path, json.dumps({**body, **settings, "stream": True, "stream_options": {"include_usage": True}})
+    )
     response = connection.getresponse()
     events = [(time.perf_counter(), line[6:]) for line in response if line.startswith(b"data: {")]
     usage = json.loads(events[-1][1]).get("usage", {}) if events else {}
     if usage.get("completion_tokens") != tokens:
-        sys.exit(f"the server on port {port} answered {response.status}, without {tokens} tokens: {events[-1:]}")
+        sys.exit(f"the server on port {server.port} answered {response.status}, without {tokens} tokens: {events[-1:]}")
     return Timing(start, events[0][0], events[-1][0])
 
 
-def together(port: int, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
+def together(server: Server, prompts: list[list[int]], tokens: int) -> tuple[float, float]:
     """Generated tokens a second over the whole run, and the median milliseconds to the first token."""
     with ThreadPoolExecutor(len(prompts)) as pool:
-        timings = list(pool.map(lambda ids: stream(port, "/v1/completions", {"prompt": ids}, tokens), prompts))
+        timings = list(pool.map(lambda ids: stream(server, "/v1/completions", {"prompt": ids}, tokens), prompts))
     seconds = max(timing.end for timing in timings) - min(timing.start for timing in timings)
     return len(prompts) * tokens / seconds, 1000 * statistics.median(timing.first - timing.start for timing in timings)
 
 
-def warm_up(port: int, slots: int) -> None:
+def warm_up(server: Server, slots: int) -> None:
     """Writes every slot and checkpoint once, so that, as in `bench`, no timing includes the first use of a page."""
     for wave in range(CHECKPOINTS_PER_SLOT):
-        together(port, [[256 + slot, 256 + wave] * 2 for slot in range(slots)], 2)
+        together(server, [[256 + slot, 256 + wave] * 2 for slot in range(slots)], 2)
 
 
-def next_turn(port: int, text: str) -> float:
+def next_turn(server: Server, text: str) -> float:
     """Milliseconds to the first token of a second turn. The first answer comes back changed."""
     turns = [("user", text), ("assistant", "I have read it."), ("user", "Now sum it up.")]
     messages = [{"role": role, "content": content} for role, content in turns]
-    stream(port, "/v1/chat/completions", {"messages": messages[:1]}, 8)
-    timing = stream(port, "/v1/chat/completions", {"messages": messages}, 1)
+    stream(server, "/v1/chat/completions", {"messages": messages[:1]}, 8)
+    timing = stream(server, "/v1/chat/completions", {"messages": messages}, 1)
     return 1000 * (timing.end - timing.start)
 
 
-def measure(port: int, options: argparse.Namespace, seed: int) -> Iterator[tuple[str, float]]:
+def measure(server: Server, options: argparse.Namespace, seed: int) -> Iterator[tuple[str, float]]:
     draw = random.Random(seed)
 
     def prompts(count: int, length: int) -> list[list[int]]:
         return [[draw.randrange(256, 500) for _ in range(length)] for _ in range(count)]
 
     for count in options.streams:
-        yield decode_row(count), together(port, prompts(count, SHORT_PROMPT), options.n)[0]
-        rate, wait = together(port, prompts(count, options.p), options.n)
+        yield decode_row(count), together(server, prompts(count, SHORT_PROMPT), options.n)[0]
+        rate, wait = together(server, prompts(count, options.p), options.n)
         yield f"{count} at once, prompts of {options.p}: generated tokens/s", rate
         yield f"{count} at once, prompts of {options.p}: first token, ms", wait
     text = " ".join(draw.choices(WORDS, k=options.words))
-    yield f"next turn after {options.words} words: first token, ms", next_turn(port, text)
+    yield f"next turn after {options.words} words: first token, ms", next_turn(server, text)
 
 
 def decode_row(count: int) -> str:
@@ -136,6 +144,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--device", default="cpu", help="for any other, llama-server gets every layer on its GPU")
     parser.add_argument("--streams", type=int, nargs="+", default=[1, 8])
     parser.add_argument("--words", type=int, default=1000, help="in the first message of the next-turn test")
+    parser.add_argument("--temperature", type=float, default=0, help="above 0, the servers sample by their defaults")
     parser.add_argument("-t", type=int, default=2, help="threads")
     parser.add_argument("-p", type=int, default=512, help="tokens in a prompt")
     parser.add_argument("-n", type=int, default=128, help="tokens in an answer")
@@ -161,12 +170,15 @@ def main() -> None:
 
     benched = {decode_row(count): count for count in options.streams}
     with ExitStack() as stack:
-        ports = {name: stack.enter_context(serving(command)) for name, command in commands.items()}
-        for port in ports.values():
-            warm_up(port, slots)
+        servers = {
+            name: Server(stack.enter_context(serving(command)), options.temperature)
+            for name, command in commands.items()
+        }
+        for server in servers.values():
+            warm_up(server, slots)
         for seed in range(options.r):
-            for name, port in ports.items():
-                for row, value in measure(port, options, seed):
+            for name, server in servers.items():
+                for row, value in measure(server, options, seed):
                     record(row, name, value)
                     if name == "keepquant" and row in benched:
                         rate = bench_rate(options, benched[row])
