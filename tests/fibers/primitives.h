@@ -81,7 +81,7 @@ static inline void kq_copy_pieces_start(kq_barrier *barrier, void *to, const voi
     (void)streamed;
     if (kq_thread() % KQ_WARP) return;
     for (size_t i = 0; i < (size_t)count && bytes; i++) {
-        if (((uintptr_t)to | (uintptr_t)from | (uintptr_t)bytes | (uintptr_t)stride) % 16) __builtin_trap();
+        if (!from || ((uintptr_t)to | (uintptr_t)from | (uintptr_t)bytes | (uintptr_t)stride) % 16) __builtin_trap();
         memcpy((uint8_t *)to + i * bytes, (const uint8_t *)from + i * stride, (size_t)bytes);
     }
     kq_barrier_arrive(barrier);
