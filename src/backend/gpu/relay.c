@@ -57,7 +57,8 @@ static int64_t nanoseconds(const kq_gpu *gpu, const kq_format *format, const kq_
 
 static void set_pace(const kq_gpu *gpu, const kq_format *format, kq_relay_args *args) {
     const int step_bytes = kq_tile_bytes(format, KQ_STEP), blocks = KQ_MIN(args->work.panels, gpu->multiprocessors);
-    const int rate = KQ_MAX(gpu->bytes_a_nanosecond * PACE_PER_MILLE / 1000, 1);
+    const int rate = gpu->bytes_a_nanosecond * PACE_PER_MILLE / 1000;
+    if (!rate) return; /* the driver does not say */
     args->step_nanoseconds = blocks * args->tiles * step_bytes / rate;
     args->lead_bytes =
         KQ_MIN(LEAD_NANOSECONDS * rate / (blocks * args->tiles) / 16 * 16, args->work.steps * step_bytes);
