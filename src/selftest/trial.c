@@ -164,7 +164,7 @@ static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks, bo
             }
             const int count = KQ_MIN(*chunk, KQ_MIN(at->length - at->position, limits.tokens - batch.tokens));
             chunk = chunk[1] ? chunk + 1 : chunks;
-            const int tentative = drafts ? (turn * 5 + i) % count : 0, kept = count - tentative;
+            const int tentative = drafts && count > 1 ? (turn * 5 + i) % count : 0, kept = count - tentative;
             runs[batch.run_count++] = (kq_run){slot, at->position, batch.tokens, count, tentative};
             for (int t = 0; t < count; t++) {
                 /* Every other step's drafts are wrong, and must leave no trace. */
