@@ -196,6 +196,16 @@ def test_sentencepiece_tokenizer(convert):
     assert metadata["tokenizer.chat_template"] == "yes"
 
 
+def with_shared_bytes(weights):
+    """Every tensor starts where the first does."""
+    end = 8 + int.from_bytes(weights[:8], "little")
+    header = json.loads(weights[8:end])
+    del header["__metadata__"]
+    for entry in header.values():
+        entry["data_offsets"] = [0, entry["data_offsets"][1] - entry["data_offsets"][0]]
+    return weights[:8] + json.dumps(header).encode().ljust(end - 8) + weights[end:]
+
+
 WEIGHTS = llama()["model.safetensors"]
 BAD_FOLDERS = {
     "has no config.json": lambda: llama() | {"config.json": None},
@@ -208,6 +218,7 @@ BAD_FOLDERS = {
     "git lfs pull": lambda: llama() | {"model.safetensors": b"version https://git-lfs.github.com/spec/v1\n"},
     f"has {len(WEIGHTS) - 1} bytes and needs {len(WEIGHTS)}": lambda: llama() | {"model.safetensors": WEIGHTS[:-1]},
     "has 5 bytes and needs at least": lambda: llama() | {"model.safetensors": WEIGHTS[:5]},
+    "repeated or misplaced": lambda: llama() | {"model.safetensors": with_shared_bytes(WEIGHTS)},
     "one elsewhere": lambda: llama() | {"model.safetensors.index.json": {"weight_map": {"a": "../other"}}},
     "model_type is gpt2": lambda: llama(model_type="gpt2"),
     "already quantized": lambda: llama(quantization_config={"bits": 4}),

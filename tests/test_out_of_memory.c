@@ -10,6 +10,7 @@
 #include "support/digest.h"
 #include "support/gguf_image.h"
 #include "support/models.h"
+#include "support/safetensors.h"
 
 /* ---- The allocator ---- */
 
@@ -217,31 +218,18 @@ static void save_checkpoint(void) {
                                  "\"num_attention_heads\": 1, \"rope_theta\": 500000.0}";
     static const char vocabulary[] = "{\"pre_tokenizer\": {\"type\": \"ByteLevel\"}, \"model\": {\"vocab\": "
                                      "{\"a\": 0, \"aa\": 1}, \"merges\": [\"a a\"]}}";
-    static const char *const names[] = {"embed_tokens",
-                                        "norm",
-                                        "layers.0.input_layernorm",
-                                        "layers.0.post_attention_layernorm",
-                                        "layers.0.self_attn.q_proj",
-                                        "layers.0.self_attn.k_proj",
-                                        "layers.0.self_attn.v_proj",
-                                        "layers.0.self_attn.o_proj",
-                                        "layers.0.mlp.gate_proj",
-                                        "layers.0.mlp.up_proj",
-                                        "layers.0.mlp.down_proj"};
-    image weights = {.size = sizeof(uint64_t)};
-    for (size_t i = 0; i < KQ_COUNT(names); i++) {
-        const int rows = strstr(names[i], "norm") ? 1 : 2;
-        weights.size += sprintf((char *)weights.bytes + weights.size,
-                                "%c\"%s.weight\": {\"dtype\": \"F32\", \"shape\": [%d, 2], \"data_offsets\": [0, %d]}",
-                                i ? ',' : '{', names[i], rows, 8 * rows);
-    }
-    add(&weights, "}", 1);
-    memcpy(weights.bytes, &(uint64_t){weights.size - sizeof(uint64_t)}, sizeof(uint64_t));
-    add_data(&weights, 1, '?');
+    static const char tensors[] =
+        "embed_tokens.weight 2,2 norm.weight 2 layers.0.input_layernorm.weight 2 "
+        "layers.0.post_attention_layernorm.weight 2 layers.0.self_attn.q_proj.weight 2,2 "
+        "layers.0.self_attn.k_proj.weight 2,2 layers.0.self_attn.v_proj.weight 2,2 layers.0.self_attn.o_proj.weight "
+        "2,2 "
+        "layers.0.mlp.gate_proj.weight 2,2 layers.0.mlp.up_proj.weight 2,2 layers.0.mlp.down_proj.weight 2,2";
+    char header[SAFETENSORS_HEADER_BYTES];
+    const size_t data_bytes = describe_tensors(tensors, header);
     mkdir(FOLDER, 0700);
     save(FOLDER "/config.json", config, strlen(config));
     save(FOLDER "/tokenizer.json", vocabulary, strlen(vocabulary));
-    save(FOLDER "/model.safetensors", weights.bytes, weights.size);
+    save_safetensors(FOLDER "/model.safetensors", header, strlen(header), data_bytes);
 }
 
 static kq_status convert_and_open(void) {

@@ -76,12 +76,14 @@ static kq_status list_tensors(kq_folder *folder, const char *path, json_t *heade
     const kq_mapping *shard = &folder->shards[index];
     const char *name;
     json_t *entry;
-    int64_t end = 0;
+    int64_t end = 0, covered = 0;
     json_object_del(header, "__metadata__");
     json_object_foreach(header, name, entry) {
-        if (data_offset(entry, 0) < 0 || data_offset(entry, 1) < data_offset(entry, 0) || kq_folder_has(folder, name))
+        const int64_t first = data_offset(entry, 0), size = data_offset(entry, 1) - first;
+        end = KQ_MAX(end, first + size);
+        covered += size; /* tensors that shared their bytes could make a small file fill the disk */
+        if (first < 0 || size < 0 || covered > end || kq_folder_has(folder, name))
             return kq_fail(KQ_ERROR_FORMAT, "%s is damaged: tensor %s is repeated or misplaced", path, name);
-        end = KQ_MAX(end, data_offset(entry, 1));
         if (json_object_set_new(entry, "shard", json_integer((json_int_t)index)) ||
             json_object_set(folder->tensors, name, entry))
             return kq_out_of_memory();

@@ -63,8 +63,29 @@ const kq_tokenizer *tiny_tokenizer(void) {
     return tokenizer;
 }
 
+void run_model(const kq_file *file, kq_model_options options) {
+    static kq_device *device;
+    require(device || kq_device_open("cpu", 1, &device) == KQ_OK);
+    options.context = 4;
+    options.memory_budget = 8 << 20;
+    kq_inspection *inspection;
+    if (!accepted(kq_inspect(file, device, &options, &inspection))) return;
+    const kq_model_info forecast = inspection->model;
+    kq_inspection_free(inspection);
+    kq_model *model;
+    if (!accepted(kq_model_load(file, device, &options, &model))) return;
+    require(forecast.fits && forecast.total_bytes == kq_model_describe(model)->total_bytes);
+    const kq_token tokens[] = {0, forecast.vocabulary - 1};
+    kq_token pick;
+    if (accepted(kq_model_step(model, &(kq_feed){kq_model_sequence(model, 0), tokens, 2, 1, NULL, &pick}, 1))) {
+        require(pick >= 0 && pick < forecast.vocabulary);
+        accepted_inputs++;
+    }
+    kq_model_free(model);
+}
+
 const char *scratch_path(void) {
     static char path[PATH_MAX];
-    snprintf(path, sizeof path, BUILD_FOLDER "/fuzz-%d.gguf", getpid());
+    snprintf(path, sizeof path, BUILD_FOLDER "/fuzz-%d", getpid());
     return path;
 }

@@ -35,6 +35,9 @@ void give_text(seed_taker *take, int mode, const char *text);
 const kq_file *tiny_file(void);
 const kq_tokenizer *tiny_tokenizer(void);
 
+/* The model is refused, or loads within its forecast and runs, which counts the input as accepted. */
+void run_model(const kq_file *file, kq_model_options options);
+
 /* A name of this process's own. The caller removes the file. */
 const char *scratch_path(void);
 

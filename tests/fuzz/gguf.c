@@ -9,7 +9,7 @@
 
 /* With PADDED, zeros follow the input, so that a header alone is a whole model. */
 enum { PADDED = 1, SPECULATION = 2, EXPAND = 4, BYTE_CACHE = 8 };
-enum { PADDING = 1 << 20, BUDGET = 8 << 20 };
+enum { PADDING = 1 << 20 };
 
 static bool is_inside(const kq_mapping *file, const void *bytes, size_t size) {
     const size_t offset = (uintptr_t)bytes - (uintptr_t)file->bytes;
@@ -29,30 +29,6 @@ static void check_bounds(const kq_shard *shard) {
         require(is_inside(&shard->file, shard->tensors[i].data, shard->tensors[i].size));
 }
 
-static void run_model(const kq_file *file, int mode) {
-    static kq_device *device;
-    require(device || kq_device_open("cpu", 1, &device) == KQ_OK);
-    const kq_model_options options = {.context = 4,
-                                      .memory_budget = BUDGET,
-                                      .speculation = mode & SPECULATION,
-                                      .expand = mode & EXPAND,
-                                      .cache_bits = mode & BYTE_CACHE ? 8 : 16};
-    kq_inspection *inspection;
-    if (!accepted(kq_inspect(file, device, &options, &inspection))) return;
-    const kq_model_info forecast = inspection->model;
-    kq_inspection_free(inspection);
-    kq_model *model;
-    if (!accepted(kq_model_load(file, device, &options, &model))) return;
-    require(forecast.fits && forecast.total_bytes == kq_model_describe(model)->total_bytes);
-    const kq_token tokens[] = {0, forecast.vocabulary - 1};
-    kq_token pick;
-    if (accepted(kq_model_step(model, &(kq_feed){kq_model_sequence(model, 0), tokens, 2, 1, NULL, &pick}, 1))) {
-        require(pick >= 0 && pick < forecast.vocabulary);
-        accepted_inputs++;
-    }
-    kq_model_free(model);
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     if (!size) return 0;
     const int mode = data[0], descriptor = memfd_create("input", 0);
@@ -61,11 +37,13 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     char path[32];
     snprintf(path, sizeof path, "/proc/self/fd/%d", descriptor);
 
+    const kq_model_options options = {
+        .speculation = mode & SPECULATION, .expand = mode & EXPAND, .cache_bits = mode & BYTE_CACHE ? 8 : 16};
     kq_shard shard;
     kq_file *file = NULL;
     if (accepted(kq_shard_open(path, &shard))) {
         check_bounds(&shard);
-        if (accepted(kq_file_open(path, &file))) run_model(file, mode);
+        if (accepted(kq_file_open(path, &file))) run_model(file, options);
     }
     kq_file_close(file);
     kq_shard_close(&shard);
