@@ -263,8 +263,10 @@ def test_an_unsupported_model_is_refused_before_its_weights(hub, user):
     assert not hub.downloads()
 
 
-def test_huggingface_hub_shares_the_cache(hub, user, model):
+def test_huggingface_hub_shares_the_cache(hub, user, model, monkeypatch):
     library = pytest.importorskip("huggingface_hub")
+    # The environment's timeout is meant for a real hub, and a very long one overflows the library's HTTP client.
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 10)
     hub.files["sub/m-Q8_0.gguf"] = model(301)
     download = functools.partial(
         library.hf_hub_download, REPOSITORY, cache_dir=user.cache, endpoint=hub.url(), token=False
