@@ -55,6 +55,30 @@ static void every_device_reuses_and_speculates(void **state) {
     }
 }
 
+/* The answer ends on accepted drafts, which are then only in the journal. Two requests go on from there, one in a copy.
+ */
+static void the_cpu_computes_an_accepted_draft_once(void **state) {
+    (void)state;
+    enum { PROMPT = 9, LIMIT = 1 + KQ_STEP_TOKENS };
+    workbench bench = open_workbench(HYBRID, NULL, (kq_model_options){.sequences = 2, .speculation = true});
+    kq_token text[PROMPT + LIMIT];
+    kq_request request = request_of(memcpy(text, test_tokens(), sizeof text), PROMPT, LIMIT);
+    const answer plain = plain_answer(&bench, request);
+    request.imposed_drafts = plain.tokens, request.drafts = KQ_MAX_DRAFTS;
+    assert_int_equal(ask(&bench, request).last.accepted, KQ_MAX_DRAFTS);
+
+    memcpy(text + PROMPT, plain.tokens, LIMIT * sizeof *text);
+    request = request_of(text, PROMPT + LIMIT, 3);
+    answer outputs[2];
+    for (int i = 0; i < 2; i++) submit(&bench, request, &outputs[i]);
+    finish(&bench);
+    for (int i = 0; i < 2; i++) {
+        assert_int_equal(outputs[i].last.cached, PROMPT + LIMIT - 1);
+        check_answer(&bench, request, &outputs[i]);
+    }
+    close_workbench(&bench);
+}
+
 static void a_device_that_shortlists_keeps_its_logits(void **state) {
     (void)state;
     int tried = 0;
@@ -180,6 +204,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_draft_is_rejected_at_each_position),
         cmocka_unit_test(every_device_reuses_and_speculates),
+        cmocka_unit_test(the_cpu_computes_an_accepted_draft_once),
         cmocka_unit_test(a_device_that_shortlists_keeps_its_logits),
         cmocka_unit_test(the_mtp_cache_is_as_if_the_text_were_one_prompt),
         cmocka_unit_test(look_up_drafts_what_followed_the_longest_repeat),

@@ -65,6 +65,8 @@ MUTATIONS = [
              "KERNELS_OF(bf16, tiles)", "KERNELS_OF(f16, tiles)", "test_selftest cpu matmul/BF16"),
     Mutation("edge: the CPU stores a whole vector at a row's end", "backend/cpu/kernels/strip.h",
              "store_some(output + at, rows - at,", "store_some(output + at, LANES,", "test_selftest cpu matmul/Q4_K"),
+    Mutation("journal: a lone accepted draft is forgotten", "backend/cpu/kernels/delta.h",
+             "accepted > 0", "accepted > 1", "test_selftest cpu tentative"),
 ]
 # fmt: on
 

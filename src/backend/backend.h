@@ -59,6 +59,7 @@ struct kq_device {
 
 struct kq_backend {
     const char *name; /* the part of a device's name before the colon */
+    bool can_journal; /* see kq_delta_op */
 
     /* As kq_device_list. With nothing available it still gives one entry, which says why. */
     size_t (*list)(kq_device_info *devices, size_t room);

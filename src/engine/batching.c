@@ -96,6 +96,7 @@ static void fail_job(kq_slot *slot) {
 static kq_status take_tokens(kq_generator *generator, kq_slot *slot) {
     kq_job *job = &slot->job;
     kq_event *event = &job->event;
+    if (!kq_recomputes_drafts(generator)) slot->sequence->length += job->run.tentative;
     for (int i = 0; i < job->outputs && !event->end; i++) {
         kq_token token;
         KQ_TRY(choose_token(generator, slot, job->first_output + i, &token));

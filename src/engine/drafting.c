@@ -38,7 +38,7 @@ static int count_drafts(const kq_generator *generator, const kq_slot *slot) {
     if (job->request.drafts) return KQ_MIN(job->request.drafts, room);
     return kq_paying_drafts(&generator->costs, &job->record, job->match,
                             KQ_MIN(room, KQ_MAX(CHEAP_ROWS - unread, LEAST_ROOM)), generator->active,
-                            generator->recurrent);
+                            kq_recomputes_drafts(generator));
 }
 
 /* A guess costs nothing here, so there is always one to score. */

@@ -143,6 +143,7 @@ kq_status kq_forecast_model(const kq_file *file, const kq_device *device, const 
         return kq_fail(KQ_ERROR_ARGUMENT, "the cache has 8 or 16 bits, not %d", options->cache_bits);
     forecast->program.expand = options->expand;
     forecast->program.byte_cache = options->cache_bits == 8;
+    forecast->program.journals = options->speculation && device->backend->can_journal;
     KQ_TRY(build(file, device, options->speculation, forecast));
     forecast->info.inexact_op = kq_inexact_op(&forecast->program, device);
     plan(forecast, device, options);

@@ -7,6 +7,8 @@
 
 enum { KQ_MAX_STOPS = 16, KQ_STEP_TOKENS = 1 + KQ_MAX_DRAFTS };
 
+_Static_assert((int)KQ_STEP_TOKENS <= KQ_JOURNAL_TOKENS, "all of a step's tokens can be tentative");
+
 /* A request under way. */
 typedef struct {
     kq_request request;  /* without its arrays */
@@ -77,6 +79,11 @@ struct kq_generator {
 
 static inline bool kq_is_busy(const kq_slot *slot) { return slot->job.event.id; }
 static inline int kq_answered(const kq_job *job) { return job->known - job->request.count; }
+
+/* Whether a step must compute the last one's accepted drafts again, for the recurrent state to remember them. */
+static inline bool kq_recomputes_drafts(const kq_generator *generator) {
+    return generator->recurrent && !generator->model->forecast.program.journals;
+}
 
 void kq_end_job(kq_generator *generator, kq_slot *slot);
 

@@ -53,12 +53,12 @@ static double row_seconds(const kq_costs *costs) {
 }
 
 int kq_paying_drafts(const kq_costs *costs, const kq_record *record, int match, int most, int requests,
-                     bool recurrent) {
+                     bool recomputes) {
     const double row = row_seconds(costs), round = match == KQ_MTP_MATCH ? costs->round_seconds / requests : 0;
     double chance = 1;
     for (int index = 0; index < most; index++) {
         chance *= chance_of(record, kind_of(match, index));
-        const double seconds = round + row * (recurrent ? 1 + chance : 1);
+        const double seconds = round + row * (recomputes ? 1 + chance : 1);
         if (chance < LEAST_CHANCE || chance * costs->seconds < seconds * costs->tokens) return index;
     }
     return most;

@@ -33,5 +33,6 @@ typedef struct {
 void kq_note_step(kq_costs *costs, kq_step_cost step);
 
 /* The drafts, up to `most`, that each yield tokens faster than steps do now. `requests` share a round of the MTP block.
- * In a `recurrent` model an accepted draft is computed again by the next step. */
-int kq_paying_drafts(const kq_costs *costs, const kq_record *record, int match, int most, int requests, bool recurrent);
+ * If it `recomputes`, an accepted draft is computed again by the next step. */
+int kq_paying_drafts(const kq_costs *costs, const kq_record *record, int match, int most, int requests,
+                     bool recomputes);

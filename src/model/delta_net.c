@@ -9,7 +9,7 @@ bool kq_layer_is_recurrent(kq_net *net) {
 }
 
 static kq_delta_op read_shape(kq_net *net) {
-    kq_delta_op op = {.epsilon = net->epsilon};
+    kq_delta_op op = {.epsilon = net->epsilon, .journals = net->program->journals};
     op.key_heads = kq_net_size(net, "ssm.group_count", KQ_REQUIRED);
     op.value_heads = kq_net_size(net, "ssm.time_step_rank", KQ_REQUIRED);
     op.head_size = kq_net_size(net, "ssm.state_size", KQ_REQUIRED);

@@ -85,7 +85,7 @@ typedef struct {
 
 static inline size_t kq_cached_code_bytes(const kq_attention_op *op) { return op->byte_cache ? 1 : 2; }
 
-enum { KQ_CONV_TAPS = 4 };
+enum { KQ_CONV_TAPS = 4, KQ_JOURNAL_TOKENS = 8 };
 
 /* Gated DeltaNet from its projections on: convolution, delta rule, gated norm. Value head n uses key head n mod
  * key_heads. A run that starts at position 0 starts from zero history and state, whatever its slot holds. */
@@ -99,6 +99,9 @@ typedef struct {
     const kq_vector *decay_rate, *alpha_bias; /* [value_heads] */
     const kq_vector *norm;                    /* [head_size] */
     float epsilon;
+    /* Keeps the inputs of a run's first KQ_JOURNAL_TOKENS tentative tokens, so that the next run may start after any.
+     */
+    bool journals;
 } kq_delta_op;
 
 /* The `slots` highest of logits->width experts, highest first and lowest id on a tie, and their softmax. */
@@ -164,7 +167,7 @@ typedef struct {
     int32_t slot, position; /* of the sequence's memory; of the run's first token */
     int32_t first, count;   /* rows of the batch */
     /* The last `tentative` tokens, fewer than `count`, get their results but are not remembered: the sequence's next
-     * run starts at the first of them. A recurrent state could not be rewound otherwise. */
+     * run starts at the first of them, unless the op `journals`. A recurrent state could not be rewound otherwise. */
     int32_t tentative;
 } kq_run;
 

@@ -66,7 +66,7 @@ typedef enum { KQ_STAGE_MODEL, KQ_STAGE_DRAFT, KQ_STAGE_SHORT_HEAD, KQ_STAGE_WHO
 
 typedef struct {
     kq_status status;
-    bool expand, byte_cache, wants_mtp;
+    bool expand, byte_cache, journals, wants_mtp;
     kq_op *ops;
     int op_count, op_room;
     kq_stage stages[KQ_STAGES];

@@ -42,6 +42,7 @@ static void check_delta_case(kq_suite *suite, const kq_kernel *kernel, const del
     *op =
         (kq_delta_op){&qkv->value,     &gate->value, &alpha->value, &beta->value,    kq_mixer_output(rig, heads * size),
                       with->key_heads, heads,        size,          .epsilon = 1e-6f};
+    op->journals = suite->device->backend->can_journal;
     op->filter = kq_rig_vector(rig, channels * KQ_CONV_TAPS, 0, 0.75f);
     op->decay_rate = kq_rig_vector(rig, heads, with->decay_rate, with->decay_rate);
     op->alpha_bias = kq_rig_vector(rig, heads, 0, 1);

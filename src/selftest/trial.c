@@ -147,6 +147,7 @@ static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks, bo
     const kq_limits limits = {trial->max_tokens, slots, kq_sizes_max(trial->lengths), slots};
     KQ_TRY(kq_rig_mount(&trial->rig, trial->suite->device, limits));
 
+    const bool journals = trial->rig.op.kind == KQ_OP_DELTA && trial->rig.op.delta.journals;
     cursor cursors[KQ_TRIAL_SLOTS] = {0};
     const int *waiting = trial->lengths, *chunk = chunks;
     for (int turn = 1, started_tokens = 0;; turn++) {
@@ -172,7 +173,8 @@ static kq_status run_sequences(kq_trial *trial, int slots, const int *chunks, bo
                 sources[batch.tokens++] =
                     (at->first_token + at->position + t + (wrong ? 5 : 0)) % trial->rig.pool_tokens;
             }
-            at->position += kept;
+            const bool skips_right_drafts = journals && turn % 2 == 0;
+            at->position += kept + (skips_right_drafts ? KQ_MIN(tentative, 1 + turn / 2 % KQ_JOURNAL_TOKENS) : 0);
             last_tokens[batch.outputs++] = batch.tokens - 1;
         }
         if (!batch.tokens) return KQ_OK;

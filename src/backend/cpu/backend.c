@@ -89,7 +89,7 @@ static void close_device(kq_device *device) {
 static size_t memory_bytes(const kq_device *device, const kq_op *op, int context) {
     (void)device;
     if (op->kind == KQ_OP_ATTENTION) return kq_cpu_attention_memory(&op->attention, context);
-    return op->kind == KQ_OP_DELTA ? op->delta.value_heads * kq_delta_head_floats(&op->delta) * sizeof(float) : 0;
+    return op->kind == KQ_OP_DELTA ? op->delta.value_heads * kq_delta_head_stride(&op->delta) * sizeof(float) : 0;
 }
 
 static size_t workspace_bytes(const kq_device *device, const kq_op *op, const kq_limits *limits) {
@@ -114,6 +114,7 @@ static kq_status run(kq_device *device, const kq_schedule *schedule, int first, 
 
 const kq_backend kq_cpu_backend = {
     .name = "cpu",
+    .can_journal = true,
     .list = list,
     .open = open_device,
     .close = close_device,

@@ -122,8 +122,18 @@ typedef struct {
 
 enum { KQ_DELTA_STRIP = 32 }; /* a head's value channels are padded to a multiple of this */
 
-/* A value head's memory: a cache line for its gain, the last inputs of its query, key and value, and its state. */
+/* A value head's memory: a cache line for its gain and position, the last inputs of its query, key and value, and its
+ * state. */
 static inline size_t kq_delta_head_floats(const kq_delta_op *op) {
     const size_t size = (size_t)op->head_size, history = (size_t)3 * (KQ_CONV_TAPS - 1);
     return 16 + KQ_ROUND_UP(size, KQ_DELTA_STRIP) * (history + size);
+}
+
+/* A head's journal follows it. A row has a token's query, key and value, and a cache line for its alpha and beta. */
+static inline size_t kq_journal_row_floats(const kq_delta_op *op) {
+    return 3 * KQ_ROUND_UP((size_t)op->head_size, KQ_DELTA_STRIP) + 16;
+}
+
+static inline size_t kq_delta_head_stride(const kq_delta_op *op) {
+    return kq_delta_head_floats(op) + (op->journals ? KQ_JOURNAL_TOKENS * kq_journal_row_floats(op) : 0);
 }

@@ -19,6 +19,14 @@ enum {
 
 typedef enum { DELTA_QUERY, DELTA_KEY, DELTA_VALUE, DELTA_STREAMS } delta_stream;
 
+enum { DELTA_ALPHA = DELTA_STREAMS, DELTA_BETA, DELTA_INPUTS };
+
+/* A head's share of an input: in the batch, or in the journal. */
+typedef struct {
+    float *first;
+    size_t stride;
+} delta_input;
+
 typedef kq_float_lane strip_row[STRIP_VECTORS];
 
 typedef struct {
@@ -31,15 +39,22 @@ typedef struct {
 } delta_scratch;
 
 _Static_assert(sizeof(delta_scratch) <= KQ_SCRATCH_BYTES, "scratch is too small");
+_Static_assert((int)KQ_JOURNAL_TOKENS <= DELTA_TOKENS, "a journal is replayed in one go");
 
 typedef struct {
     const kq_delta_op *op;
     size_t index, size, padded;
     size_t channel[DELTA_STREAMS]; /* the first in a row of qkv */
     delta_scratch *scratch;
+    delta_input inputs[DELTA_INPUTS];
     float *gain, *history; /* [stream][age][padded] */
+    int32_t *position;     /* of the token that the state takes next */
     strip_row *state;
 } delta_head;
+
+KQ_INLINE float *input_at(const delta_head *head, size_t input, size_t token) {
+    return head->inputs[input].first + token * head->inputs[input].stride;
+}
 
 static void transpose_taps(const delta_head *head, delta_stream stream) {
     const float *filter = (const float *)head->op->filter->data + head->channel[stream] * KQ_CONV_TAPS;
@@ -58,8 +73,8 @@ static void transpose_taps(const delta_head *head, delta_stream stream) {
 }
 
 static void convolve(const delta_head *head, delta_stream stream, size_t token, size_t tokens) {
-    const size_t size = head->size, stride = head->op->qkv->stride;
-    const float *source = kq_row(head->op->qkv, token) + head->channel[stream];
+    const size_t size = head->size, stride = head->inputs[stream].stride;
+    const float *source = input_at(head, stream, token);
     float(*mixed)[DELTA_ROW] = head->scratch->mixed[stream];
     float *history = head->history + (size_t)stream * HISTORY * head->padded;
     for (size_t c = 0; c < size; c += LANES) {
@@ -89,8 +104,8 @@ static void find_gains(const delta_head *head, size_t token, size_t tokens) {
     delta_scratch *s = head->scratch;
     float decays[DELTA_TOKENS] = {0}, betas[DELTA_TOKENS] = {0}, gain = *head->gain;
     for (size_t t = 0; t < tokens; t++) {
-        decays[t] = kq_row(op->alpha, token + t)[head->index];
-        betas[t] = kq_row(op->beta, token + t)[head->index];
+        decays[t] = *input_at(head, DELTA_ALPHA, token + t);
+        betas[t] = *input_at(head, DELTA_BETA, token + t);
     }
     const kq_float_lane bias = broadcast_float((const float *)op->alpha_bias->data + head->index);
     const kq_float_lane rate = broadcast_float((const float *)op->decay_rate->data + head->index);
@@ -199,18 +214,49 @@ static void store_gated(const delta_head *head, size_t token, size_t tokens) {
 
 static void place_head(delta_head *head, float *memory) {
     head->gain = memory;
+    head->position = (int32_t *)(memory + 1);
     head->history = memory + LINE / sizeof(float);
     head->state = (strip_row *)(head->history + head->padded * DELTA_STREAMS * HISTORY);
+}
+
+static void advance(const delta_head *head, size_t token, size_t tokens) {
+    for (delta_stream stream = 0; stream < DELTA_STREAMS; stream++) convolve(head, stream, token, tokens);
+    find_gains(head, token, tokens);
+    for (size_t value = 0; value < head->size; value += STRIP_VALUES) step_strip(head, value, token, tokens);
 }
 
 static void step_tokens(const delta_head *head, size_t first, size_t end) {
     for (size_t token = first; token < end; token += DELTA_TOKENS) {
         const size_t tokens = KQ_MIN(DELTA_TOKENS, end - token);
-        for (delta_stream stream = 0; stream < DELTA_STREAMS; stream++) convolve(head, stream, token, tokens);
-        find_gains(head, token, tokens);
-        for (size_t value = 0; value < head->size; value += STRIP_VALUES) step_strip(head, value, token, tokens);
+        advance(head, token, tokens);
         store_gated(head, token, tokens);
     }
+}
+
+static void read_from_batch(delta_head *head) {
+    const kq_delta_op *op = head->op;
+    for (size_t i = 0; i < DELTA_INPUTS; i++) {
+        const kq_value *value = i < DELTA_STREAMS ? op->qkv : i == DELTA_ALPHA ? op->alpha : op->beta;
+        head->inputs[i] =
+            (delta_input){(float *)value->data + (i < DELTA_STREAMS ? head->channel[i] : head->index), value->stride};
+    }
+}
+
+/* The state takes the last run's tentative tokens that this run starts after, and this run's replace them. */
+static void keep_journal(const delta_head *head, kq_run run) {
+    delta_head journal = *head;
+    float *next = head->gain + kq_delta_head_floats(head->op);
+    for (size_t i = 0; i < DELTA_INPUTS; next += i++ < DELTA_STREAMS ? head->padded : 1)
+        journal.inputs[i] = (delta_input){next, kq_journal_row_floats(head->op)};
+    const int64_t accepted = KQ_MIN((int64_t)run.position - *head->position, KQ_JOURNAL_TOKENS);
+    if (accepted > 0) advance(&journal, 0, (size_t)accepted);
+
+    const int kept = run.count - run.tentative;
+    *head->position = run.position + kept;
+    for (int t = 0; t < KQ_MIN(run.tentative, KQ_JOURNAL_TOKENS); t++)
+        for (size_t i = 0; i < DELTA_INPUTS; i++)
+            memcpy(input_at(&journal, i, (size_t)t), input_at(head, i, (size_t)run.first + kept + t),
+                   (i < DELTA_STREAMS ? head->size : 1) * sizeof(float));
 }
 
 static void delta(const void *argument, int item, void *scratch) {
@@ -225,12 +271,15 @@ static void delta(const void *argument, int item, void *scratch) {
                        KQ_ROUND_UP(size, KQ_DELTA_STRIP),
                        {key * size, (keys + key) * size, (2 * keys + index) * size},
                        scratch};
-    place_head(&head, (float *)((uint8_t *)job->op->memory + run.slot * job->op->memory_stride + index * bytes));
+    float *memory = (float *)((uint8_t *)job->op->memory + run.slot * job->op->memory_stride);
+    place_head(&head, memory + index * kq_delta_head_stride(op));
+    read_from_batch(&head);
     if (run.position == 0) {
         memset(head.gain, 0, bytes);
         *head.gain = 1;
     }
     for (delta_stream stream = 0; stream < DELTA_STREAMS; stream++) transpose_taps(&head, stream);
+    if (op->journals) keep_journal(&head, run);
     const size_t end = (size_t)run.first + run.count, kept = end - run.tentative;
     step_tokens(&head, (size_t)run.first, kept);
     if (kept == end) return;
