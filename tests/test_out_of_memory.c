@@ -218,12 +218,11 @@ static void save_checkpoint(void) {
                                  "\"num_attention_heads\": 1, \"rope_theta\": 500000.0}";
     static const char vocabulary[] = "{\"pre_tokenizer\": {\"type\": \"ByteLevel\"}, \"model\": {\"vocab\": "
                                      "{\"a\": 0, \"aa\": 1}, \"merges\": [\"a a\"]}}";
-    static const char tensors[] =
-        "embed_tokens.weight 2,2 norm.weight 2 layers.0.input_layernorm.weight 2 "
-        "layers.0.post_attention_layernorm.weight 2 layers.0.self_attn.q_proj.weight 2,2 "
-        "layers.0.self_attn.k_proj.weight 2,2 layers.0.self_attn.v_proj.weight 2,2 layers.0.self_attn.o_proj.weight "
-        "2,2 "
-        "layers.0.mlp.gate_proj.weight 2,2 layers.0.mlp.up_proj.weight 2,2 layers.0.mlp.down_proj.weight 2,2";
+    static const char tensors[] = "embed_tokens.weight 2,2 norm.weight 2 layers.0.input_layernorm.weight 2 "
+                                  "layers.0.post_attention_layernorm.weight 2 layers.0.self_attn.q_proj.weight 2,2 "
+                                  "layers.0.self_attn.k_proj.weight 2,2 layers.0.self_attn.v_proj.weight 2,2 "
+                                  "layers.0.self_attn.o_proj.weight 2,2 layers.0.mlp.gate_proj.weight 2,2 "
+                                  "layers.0.mlp.up_proj.weight 2,2 layers.0.mlp.down_proj.weight 2,2";
     char header[SAFETENSORS_HEADER_BYTES];
     const size_t data_bytes = describe_tensors(tensors, header);
     mkdir(FOLDER, 0700);

@@ -55,8 +55,7 @@ static void every_device_reuses_and_speculates(void **state) {
     }
 }
 
-/* The answer ends on accepted drafts, which are then only in the journal. Two requests go on from there, one in a copy.
- */
+/* The answer ends on accepted drafts, which only the journal has. Two requests go on from there, one in a copy. */
 static void the_cpu_computes_an_accepted_draft_once(void **state) {
     (void)state;
     enum { PROMPT = 9, LIMIT = 1 + KQ_STEP_TOKENS };

@@ -99,8 +99,7 @@ typedef struct {
     const kq_vector *decay_rate, *alpha_bias; /* [value_heads] */
     const kq_vector *norm;                    /* [head_size] */
     float epsilon;
-    /* Keeps the inputs of a run's first KQ_JOURNAL_TOKENS tentative tokens, so that the next run may start after any.
-     */
+    /* Keeps the inputs of a run's first KQ_JOURNAL_TOKENS tentative tokens, so the next run may start after any. */
     bool journals;
 } kq_delta_op;
 

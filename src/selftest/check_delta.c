@@ -25,12 +25,13 @@ static const delta_case delta_cases[] = {
     {", weak decay", 128, 1, 2, -0.01f, KQ_SIZES(600), .needs = KQ_ACCELERATOR},
 };
 
-static void check_delta_case(kq_suite *suite, const kq_kernel *kernel, const delta_case *with, int size) {
+static void check_delta_case(kq_suite *suite, const kq_kernel *kernel, const delta_case *with, int size,
+                             bool journals) {
     const int tokens = kq_sizes_sum(with->lengths), heads = with->value_heads;
     const int channels = (2 * with->key_heads + heads) * size;
     kq_trial trial;
-    kq_trial_begin(&trial, suite, kernel, tokens, KQ_MIN(tokens, KQ_TRIAL_TOKENS), "%d on %d heads of %d, depth %d%s",
-                   heads, with->key_heads, size, kq_sizes_max(with->lengths), with->name);
+    kq_trial_begin(&trial, suite, kernel, tokens, KQ_MIN(tokens, KQ_TRIAL_TOKENS), "%d on %d heads of %d, depth %d%s%s",
+                   heads, with->key_heads, size, kq_sizes_max(with->lengths), with->name, journals ? ", journal" : "");
     trial.lengths = with->lengths;
     kq_rig *rig = &trial.rig;
     if (kernel->inexact) trial.tolerance = 1e-5f;
@@ -42,7 +43,7 @@ static void check_delta_case(kq_suite *suite, const kq_kernel *kernel, const del
     *op =
         (kq_delta_op){&qkv->value,     &gate->value, &alpha->value, &beta->value,    kq_mixer_output(rig, heads * size),
                       with->key_heads, heads,        size,          .epsilon = 1e-6f};
-    op->journals = suite->device->backend->can_journal;
+    op->journals = journals;
     op->filter = kq_rig_vector(rig, channels * KQ_CONV_TAPS, 0, 0.75f);
     op->decay_rate = kq_rig_vector(rig, heads, with->decay_rate, with->decay_rate);
     op->alpha_bias = kq_rig_vector(rig, heads, 0, 1);
@@ -64,6 +65,8 @@ static void check_delta_case(kq_suite *suite, const kq_kernel *kernel, const del
 void kq_check_delta(kq_suite *suite, const kq_kernel *kernel) {
     for (const delta_case *with = delta_cases; with < delta_cases + KQ_COUNT(delta_cases); with++) {
         const int size = kq_mixer_head_size(suite, kernel, with->head_size);
-        if (size && suite->device_class >= with->needs) check_delta_case(suite, kernel, with, size);
+        if (!size || suite->device_class < with->needs) continue;
+        check_delta_case(suite, kernel, with, size, false);
+        if (suite->device->backend->can_journal) check_delta_case(suite, kernel, with, size, true);
     }
 }

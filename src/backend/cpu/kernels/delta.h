@@ -233,21 +233,28 @@ static void step_tokens(const delta_head *head, size_t first, size_t end) {
     }
 }
 
+static delta_input columns_from(const kq_value *value, size_t first) {
+    return (delta_input){kq_row(value, 0) + first, value->stride};
+}
+
 static void read_from_batch(delta_head *head) {
-    const kq_delta_op *op = head->op;
-    for (size_t i = 0; i < DELTA_INPUTS; i++) {
-        const kq_value *value = i < DELTA_STREAMS ? op->qkv : i == DELTA_ALPHA ? op->alpha : op->beta;
-        head->inputs[i] =
-            (delta_input){(float *)value->data + (i < DELTA_STREAMS ? head->channel[i] : head->index), value->stride};
-    }
+    for (size_t i = 0; i < DELTA_STREAMS; i++) head->inputs[i] = columns_from(head->op->qkv, head->channel[i]);
+    head->inputs[DELTA_ALPHA] = columns_from(head->op->alpha, head->index);
+    head->inputs[DELTA_BETA] = columns_from(head->op->beta, head->index);
+}
+
+static void read_from_journal(delta_head *head) {
+    const kq_value rows = {.stride = kq_journal_row_floats(head->op),
+                           .data = head->gain + kq_delta_head_floats(head->op)};
+    for (size_t i = 0; i < DELTA_STREAMS; i++) head->inputs[i] = columns_from(&rows, i * head->padded);
+    head->inputs[DELTA_ALPHA] = columns_from(&rows, DELTA_STREAMS * head->padded);
+    head->inputs[DELTA_BETA] = columns_from(&rows, DELTA_STREAMS * head->padded + 1);
 }
 
 /* The state takes the last run's tentative tokens that this run starts after, and this run's replace them. */
 static void keep_journal(const delta_head *head, kq_run run) {
     delta_head journal = *head;
-    float *next = head->gain + kq_delta_head_floats(head->op);
-    for (size_t i = 0; i < DELTA_INPUTS; next += i++ < DELTA_STREAMS ? head->padded : 1)
-        journal.inputs[i] = (delta_input){next, kq_journal_row_floats(head->op)};
+    read_from_journal(&journal);
     const int64_t accepted = KQ_MIN((int64_t)run.position - *head->position, KQ_JOURNAL_TOKENS);
     if (accepted > 0) advance(&journal, 0, (size_t)accepted);
 
