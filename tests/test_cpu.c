@@ -10,6 +10,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "backend/cores.h"
 #include "backend/cpu/cpu.h"
 #include "backend/cpu/layout.h"
 #include "support/devices.h"

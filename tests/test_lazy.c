@@ -111,6 +111,16 @@ static void a_rewritten_file_is_an_error(void **state) {
     assert_fails(feed_first_token(made, NULL), KQ_ERROR_IO, "has changed");
 }
 
+static void a_gpu_does_not_load_a_rewritten_file(void **state) {
+    const rig *made = *state;
+    assert_int_equal(futimens(made->writer, (struct timespec[]){{1}, {1}}), 0);
+    kq_device *const *device = test_devices();
+    while (*device && (*device)->host_memory) device++;
+    if (!*device) skip();
+    kq_model *model;
+    assert_fails(kq_model_load(made->file, *device, NULL, &model), KQ_ERROR_IO, "has changed");
+}
+
 static int fail_to_read(const void *file, const void *blocks, size_t size, void *to) {
     (void)file, (void)blocks, (void)size, (void)to;
     return EIO;
@@ -158,6 +168,7 @@ int main(void) {
         RIGGED(a_matrix_is_resident_from_its_second_use),
         RIGGED(a_truncated_file_is_an_error),
         RIGGED(a_rewritten_file_is_an_error),
+        RIGGED(a_gpu_does_not_load_a_rewritten_file),
         RIGGED(a_failed_read_is_not_kept),
         cmocka_unit_test(drafts_are_those_of_a_whole_load),
     };

@@ -4,6 +4,7 @@
 
 #include "base/shortlist.h"
 #include "program/op.h"
+#include "program/reader.h"
 
 enum { KQ_ALIGNMENT = 256 }; /* of every weight, vector, planned value, op memory slot and workspace */
 
@@ -40,6 +41,8 @@ typedef struct {
     int first_row, rows; /* first_row is a multiple of KQ_UPLOAD_ROWS, and so is `rows` unless they are the last */
     int experts;         /* more than 1 only with whole matrices, which then follow each other */
     const void *blocks;
+    kq_block_reader *read; /* optional: a way to copy `blocks` that spares their page faults */
+    const void *file;
 } kq_weight_part;
 
 enum { KQ_UPLOAD_ROWS = 64 };

@@ -65,46 +65,50 @@ static void release_blocks(void *user, const void *blocks, size_t size) {
         progress->options->progress(progress->options->progress_user, progress->done, progress->total);
 }
 
-static kq_weight_source source_of(const kq_constant *constant) {
+static kq_weight_source source_of(const kq_file *file, const kq_constant *constant) {
     const kq_weight *weight = &constant->weight;
     const kq_origin *origin = &constant->origin;
     kq_weight_source source = {origin->format, kq_weight_blocks(weight), .skipped_rows = origin->skipped_rows};
     if (origin->expert_rows != weight->rows)
         source.expert_stride = (size_t)origin->expert_rows * kq_row_bytes(origin->format, weight->columns);
+    const kq_mapping *mapping = source.file = kq_gguf_mapping_of(file, source.blocks);
+    if (mapping->descriptor >= 0) source.read = kq_mapping_read;
     return source;
 }
 
 static kq_status defer_weights(kq_model *model, const kq_file *file) {
     for (kq_constant *constant = model->forecast.program.constants; constant; constant = constant->next) {
         if (constant->is_vector) continue;
-        kq_weight_source source = source_of(constant);
-        const kq_mapping *mapping = source.file = kq_gguf_mapping_of(file, source.blocks);
-        if (mapping->descriptor >= 0) source.read = kq_mapping_read;
+        const kq_weight_source source = source_of(file, constant);
         KQ_TRY(kq_defer_weight(model->device, &constant->weight, &source));
     }
     return KQ_OK;
 }
 
-static kq_status upload_weight(kq_device *device, const kq_constant *constant, upload_progress *progress) {
-    kq_weight_source source = source_of(constant);
+static kq_status upload_weight(kq_device *device, const kq_file *file, const kq_constant *constant,
+                               upload_progress *progress) {
+    kq_weight_source source = source_of(file, constant);
     source.sent = release_blocks;
     source.user = progress;
     return constant->weight.deferred ? KQ_OK : kq_upload_weight(device, &constant->weight, &source);
 }
 
-static kq_status upload_constants(kq_model *model, const kq_model_options *options) {
+static kq_status upload_constants(kq_model *model, const kq_file *file, const kq_model_options *options) {
     const kq_constant *constants = model->forecast.program.constants;
     upload_progress progress = {options};
     for (const kq_constant *constant = constants; constant; constant = constant->next)
         if (!constant->is_vector && !constant->weight.deferred)
             progress.total += kq_row_bytes(constant->origin.format, constant->weight.columns) * constant->weight.rows *
                               constant->weight.experts;
-    for (const kq_constant *constant = constants; constant; constant = constant->next) {
-        const bool resident = constant->size; /* a vector that only a derivation reads is not */
-        if (!constant->is_vector) KQ_TRY(upload_weight(model->device, constant, &progress));
-        else if (resident) KQ_TRY(upload_vector(model->device, constant));
-        if (!constant->derive) kq_gguf_release(constant->origin.data, constant->origin.size);
-    }
+    /* Vectors go first, because writing one waits for all the weights on their way. */
+    for (int vectors = 1; vectors >= 0; vectors--)
+        for (const kq_constant *constant = constants; constant; constant = constant->next) {
+            if (constant->is_vector != vectors) continue;
+            const bool resident = constant->size; /* a vector that only a derivation reads is not */
+            if (!vectors) KQ_TRY(upload_weight(model->device, file, constant, &progress));
+            else if (resident) KQ_TRY(upload_vector(model->device, constant));
+            if (!constant->derive) kq_gguf_release(constant->origin.data, constant->origin.size);
+        }
     return KQ_OK;
 }
 
@@ -123,7 +127,7 @@ static kq_status load(kq_model *model, const kq_file *file, kq_model_options opt
     KQ_TRY(backend->allocate(device, forecast->plan.total, false, &model->memory));
     if (options.lazy) KQ_TRY(defer_weights(model, file));
     kq_plan_place(&forecast->program, &forecast->plan, model->memory, model->schedules);
-    KQ_TRY(upload_constants(model, &options));
+    KQ_TRY(upload_constants(model, file, &options));
     for (; backend->prepare && model->prepared < forecast->program.stage_count; model->prepared++)
         KQ_TRY(backend->prepare(device, &model->schedules[model->prepared]));
 

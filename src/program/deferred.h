@@ -2,9 +2,7 @@
 #pragma once
 
 #include "program/op.h"
-
-/* Copies some of a file's bytes, on any thread. Returns 0, or an errno: ESTALE if the file has changed. */
-typedef int kq_block_reader(const void *file, const void *blocks, size_t size, void *to);
+#include "program/reader.h"
 
 struct kq_deferred {
     kq_block_reader *read;

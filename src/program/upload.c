@@ -53,6 +53,8 @@ static kq_status send_parts(kq_device *device, const kq_weight *weight, const kq
                 .first_row = (int)row,
                 .rows = (int)KQ_MIN(most.rows, weight->rows - row),
                 .blocks = staging ? staging : blocks,
+                .read = staging ? NULL : source->read,
+                .file = source->file,
             };
             const int64_t rows = (int64_t)part.experts * part.rows;
             if (staging) restage(weight, source->format, blocks, row_stride, rows, staging);

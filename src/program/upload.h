@@ -12,7 +12,7 @@ typedef struct {
     void (*sent)(void *user, const void *blocks, size_t size);
     void *user;
     int skipped_rows; /* after each row of a plain matrix */
-    /* Optional: a way to read `blocks` later. */
+    /* Optional: a way to read `blocks` from their file, now or later. */
     kq_block_reader *read;
     const void *file;
 } kq_weight_source;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "backend/attention_math.h"
+#include "backend/cores.h"
 #include "backend/cpu/cpu.h"
 #include "backend/delta_math.h"
 #include "backend/host.h"

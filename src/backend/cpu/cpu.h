@@ -24,11 +24,6 @@ typedef struct {
 bool kq_tier_at(size_t index, kq_tier_choice *choice);
 kq_status kq_start_tier(const kq_tier *tier);
 
-/* How many threads the affinity mask and the cgroup's quota can keep running. */
-int kq_usable_threads(void);
-/* `cores`, or fewer if the cgroups that the file `memberships` lists, under `mount`, have a lower quota. */
-int kq_cgroup_cores(const char *memberships, const char *mount, int cores);
-
 size_t kq_cpu_weight_bytes(const kq_device *device, const kq_weight *weight);
 kq_status kq_cpu_upload(kq_device *device, const kq_weight *weight, const kq_weight_part *part);
 /* Repacks `rows` rows of file blocks into panels. */

@@ -1,6 +1,5 @@
 /* Weights that the load left in their file. The first product with a matrix reads it through each thread's cache, which
  * is several times faster than filling fresh memory. The second makes it resident. */
-#include <errno.h>
 #include <string.h>
 
 #include "backend/cpu/cpu.h"
@@ -41,9 +40,7 @@ kq_status kq_cpu_check_reads(const kq_weight *weight) {
     const int error = weight && weight->deferred ? weight->deferred->error : 0;
     if (!error) return KQ_OK;
     weight->deferred->error = 0;
-    if (error != ESTALE) return kq_fail(KQ_ERROR_IO, "cannot read tensor %s: %s", weight->name, strerror(error));
-    return kq_fail(KQ_ERROR_IO, "cannot read tensor %s: the model's file has changed since it was opened; start again",
-                   weight->name);
+    return kq_check_read(error, weight->name);
 }
 
 /* An item is `rows` rows of a set's matrix, if that has one of the places above `settled`. */

@@ -2,7 +2,7 @@
  * the jobs that they take. */
 #pragma once
 
-#include "backend/cpu/pool.h"
+#include "backend/pool.h"
 #include "program/op.h"
 
 typedef struct {

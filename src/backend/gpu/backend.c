@@ -33,7 +33,7 @@ static kq_status set_up(kq_gpu *gpu, const kq_gpu_image *image) {
     KQ_TRY(kq_gpu_load_modules(&gpu->driver, image, gpu->hopper, gpu->shared_bytes, &gpu->modules));
     KQ_TRY(KQ_DRIVE(gpu, stream_create, &gpu->stream, KQ_CU_STREAM_NON_BLOCKING));
     KQ_TRY(KQ_DRIVE(gpu, pin, &gpu->landing, KQ_SMALL_READ_BYTES, 0));
-    KQ_TRY(KQ_DRIVE(gpu, allocate, (void **)&gpu->staging, KQ_STAGING_BYTES));
+    KQ_TRY(KQ_DRIVE(gpu, allocate, (void **)&gpu->staging, KQ_UPLOAD_BYTES));
     KQ_TRY(KQ_DRIVE(gpu, allocate, (void **)&gpu->codebooks, sizeof kq_host_codebooks));
     KQ_TRY(kq_gpu_write(&gpu->base, gpu->codebooks, &kq_host_codebooks, sizeof kq_host_codebooks));
     gpu->base.info.free_bytes = kq_gpu_free_bytes(&gpu->base);
@@ -45,7 +45,7 @@ static void close_device(kq_device *device) {
     const kq_driver *driver = &gpu->driver;
     if (gpu->context && !driver->context_push(gpu->context)) {
         if (gpu->stream) driver->stream_wait(gpu->stream), driver->stream_destroy(gpu->stream);
-        for (int i = 0; i < KQ_STAGING_BUFFERS; i++) {
+        for (int i = 0; i < KQ_UPLOAD_BUFFERS; i++) {
             if (gpu->pinned[i].data) driver->unpin(gpu->pinned[i].data);
             if (gpu->pinned[i].sent) driver->event_destroy(gpu->pinned[i].sent);
         }
@@ -56,6 +56,7 @@ static void close_device(kq_device *device) {
         kq_gpu_leave(gpu, KQ_OK);
     }
     if (gpu->context) driver->context_release(gpu->ordinal);
+    if (gpu->copiers) kq_pool_free(gpu->copiers);
     free(gpu);
 }
 

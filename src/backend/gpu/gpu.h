@@ -5,9 +5,10 @@
 #include "backend/gpu/driver.h"
 #include "backend/gpu/modules.h"
 #include "backend/gpu/step.h"
+#include "backend/pool.h"
 #include "base/error.h"
 
-enum { KQ_STAGING_BYTES = 32 << 20, KQ_STAGING_BUFFERS = 3, KQ_SMALL_READ_BYTES = 4 << 20 };
+enum { KQ_UPLOAD_BYTES = 32 << 20, KQ_UPLOAD_BUFFERS = 3, KQ_SMALL_READ_BYTES = 4 << 20 };
 
 typedef struct {
     kq_device base;
@@ -27,8 +28,9 @@ typedef struct {
     uint8_t *staging;
     struct {
         void *data, *sent;
-    } pinned[KQ_STAGING_BUFFERS];
+    } pinned[KQ_UPLOAD_BUFFERS];
     int next_pinned;
+    kq_pool *copiers;
     void *landing; /* pinned, for small reads */
 } kq_gpu;
 

@@ -1,11 +1,12 @@
-/* How many threads this process can keep running. */
+#include "backend/cores.h"
+
 #include <limits.h>
 #include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/cpu.h"
+#include "base/compiler.h"
 
 /* Up to two numbers from the start of a file; 0 for any that is not there, such as a quota of "max". */
 static void read_numbers(const char *folder, const char *name, long *first, long *second) {

@@ -1,6 +1,6 @@
 /* The thread pool. Each thread has a share of a job's items, takes them from the front, and then steals from the back
  * of the others' shares. A waiting thread spins for about the gap between two jobs of a step, and then sleeps. */
-#include "backend/cpu/pool.h"
+#include "backend/pool.h"
 
 #include "base/clock.h"
 #include "base/compiler.h"
