@@ -70,6 +70,9 @@ static const matmul_case cases[] = {
     {", bf16 input", 19, 512, KQ_SIZES(1, 8, 65), .element = KQ_BF16, SAMPLED},
     /* A GPU's fastest kernels want rows in pairs. */
     {"", 258, 768, KQ_SIZES(7, 9, 24, 32), .pool = 3},
+    {", extreme", 258, 512, KQ_SIZES(8, 130), EXTREME, .pool = KQ_EXTREME_ROWS, SAMPLED},
+    {", bias, add", 6310, 1280, KQ_SIZES(8), BIAS | ADD, .pool = 2, LARGE},
+    {", gate", 4190, 768, KQ_SIZES(7), GATE, .pool = 2, LARGE},
     {", bias, add", 262, 4352, KQ_SIZES(8, 30), BIAS | ADD, .pool = 3, SAMPLED},
     {", gate, norm", 290, 512, KQ_SIZES(8, 16, 31, 130), GATE | NORM, .pool = 3, SAMPLED},
     {", gate", 432, 3072, KQ_SIZES(8), GATE, .pool = 2, SAMPLED},

@@ -55,9 +55,11 @@ void kq_extreme_blocks(const kq_format *format, uint8_t *blocks, int columns, in
             extreme_floats(format->element, row, columns, r == 8 ? 1e-39f : r == 9 ? 1e38f : d, random);
             continue;
         }
-        /* The last rows mix the bytes, so that the highest codes meet the lowest scales too. */
-        const bool mixed = r >= KQ_COUNT(bytes) * KQ_COUNT(factors);
+        /* Further rows mix the bytes, so that the highest codes meet the lowest scales too. After those the bytes make
+         * the factors as well, which then overflow, underflow or are NaN. */
+        const size_t pass = r / (KQ_COUNT(bytes) * KQ_COUNT(factors));
+        const bool mixed = pass == 1;
         for (size_t i = 0; i < row_bytes; i++) row[i] = bytes[(mixed ? kq_random(random) : r) % KQ_COUNT(bytes)];
-        for (size_t i = 0; i < row_bytes; i += block_bytes) kq_set_factors(format, row + i, d, dmin);
+        for (size_t i = 0; i < row_bytes && pass < 2; i += block_bytes) kq_set_factors(format, row + i, d, dmin);
     }
 }
