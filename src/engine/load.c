@@ -101,14 +101,17 @@ static kq_status upload_constants(kq_model *model, const kq_file *file, const kq
             progress.total += kq_row_bytes(constant->origin.format, constant->weight.columns) * constant->weight.rows *
                               constant->weight.experts;
     /* Vectors go first, because writing one waits for all the weights on their way. */
-    for (int vectors = 1; vectors >= 0; vectors--)
-        for (const kq_constant *constant = constants; constant; constant = constant->next) {
-            if (constant->is_vector != vectors) continue;
-            const bool resident = constant->size; /* a vector that only a derivation reads is not */
-            if (!vectors) KQ_TRY(upload_weight(model->device, file, constant, &progress));
-            else if (resident) KQ_TRY(upload_vector(model->device, constant));
-            if (!constant->derive) kq_gguf_release(constant->origin.data, constant->origin.size);
-        }
+    for (const kq_constant *constant = constants; constant; constant = constant->next) {
+        if (!constant->is_vector) continue;
+        const bool resident = constant->size; /* a vector that only a derivation reads is not */
+        if (resident) KQ_TRY(upload_vector(model->device, constant));
+        if (!constant->derive) kq_gguf_release(constant->origin.data, constant->origin.size);
+    }
+    for (const kq_constant *constant = constants; constant; constant = constant->next) {
+        if (constant->is_vector) continue;
+        KQ_TRY(upload_weight(model->device, file, constant, &progress));
+        kq_gguf_release(constant->origin.data, constant->origin.size);
+    }
     return KQ_OK;
 }
 
